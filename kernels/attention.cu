@@ -8,9 +8,8 @@
 // way every query sees key 0, so no row's maximum stays infinite. Only heads of 64 take a bias, which is T5's.
 
 #include "octet.cuh"
+#include "online_softmax.cuh"
 #include "pitch.cuh"
-#include "reduce.cuh"
-#include "tile.cuh"
 
 // Mirrored in src/tensor/cuda/launch/attention.rs.
 struct AttentionArguments {
@@ -52,51 +51,6 @@ public:
 
 private:
     const Matrix<const bf16> matrix_;
-};
-
-// Of a thread's part of one row, as a balanced tree.
-template <int Count>
-DEVICE float largest(const Accumulator* scores, int half) {
-    if constexpr (Count == 1) {
-        return fmaxf(scores->r[2 * half], scores->r[2 * half + 1]);
-    } else {
-        return fmaxf(largest<Count / 2>(scores, half), largest<Count / 2>(scores + Count / 2, half));
-    }
-}
-
-// The running maximum and sum of the two rows that a thread has a part of. Sums stay split over the four lanes of a
-// row until the end.
-class OnlineSoftmax {
-public:
-    DEVICE explicit OnlineSoftmax(float scale_log2e) : scale_(scale_log2e) {}
-
-    // Turns scores into weights, and rescales the output so far to the new maximum.
-    template <class Output>
-    DEVICE void absorb(Scores& scores, Output& output) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float peak = lane_reduce<4>(fmaxf(peak_[half], largest<kSpan / 8>(scores, half)), Max{});
-
-            const float decay = ptx::exp2((peak_[half] - peak) * scale_);
-            const float offset = -peak * scale_;
-            peak_[half] = peak;
-            sum_[half] *= decay;
-#pragma unroll
-            for (int i = 2 * half; i < 2 * half + 2; i++) {
-#pragma unroll
-                for (auto& s : scores) sum_[half] += s.r[i] = ptx::exp2(fmaf(s.r[i], scale_, offset));
-#pragma unroll
-                for (auto& o : output) o.r[i] *= decay;
-            }
-        }
-    }
-
-    DEVICE float normaliser(int half) const { return ptx::reciprocal(lane_reduce<4>(sum_[half], Sum{})); }
-
-private:
-    const float scale_;
-    float peak_[2] = {negative_infinity(), negative_infinity()};
-    float sum_[2] = {};
 };
 
 // T5's bias depends on key - query alone, so a tile of scores needs a window of 127 values, which is copied from the
@@ -226,7 +180,10 @@ private:
         }
         key_buffer_ = HeadTile::kBytes - key_buffer_;
         if constexpr (Edge) hide_keys(scores, key);
-        softmax_.absorb(scores, output_);
+        softmax_.absorb(scores, [&](int i, float decay) {
+#pragma unroll
+            for (Accumulator& sums : output_) sums.r[i] *= decay;
+        });
 
         ptx::cp_async_wait<1>();
         __syncthreads();

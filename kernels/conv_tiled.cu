@@ -79,10 +79,7 @@ struct StoreFeatures {
     DEVICE void write(int row, Columns columns, const Octet& v) const {
         if (!place.is_inside(row)) return;
         store(out.row(place.pixel(row)), columns, v);
-        moments.add(Octet::of([&](int i) {
-            const u32 pair = ptx::pack_bf16(v[i & ~1], v[i | 1]);
-            return __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
-        }));
+        moments.add(as_stored(v));
     }
 };
 

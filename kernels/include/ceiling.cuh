@@ -9,11 +9,13 @@ struct Ceiling {
     int turns;
 };
 
+// Zeros would draw less power. These bits vary, and are small and finite in every format.
+DEVICE u32 operand_noise(u32 index) { return (index * 0x9e3779b9 & 0xb7b7b7b7) | 0x30303030; }
+
 template <class Arithmetic>
 DEVICE void ceiling(const Ceiling& p) {
     const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
-    // Zeros would draw less power. These bits vary, and are small and finite in every format.
-    const auto noise = [&](u32 index) { return ((thread * 16 + index) * 0x9e3779b9 & 0xb7b7b7b7) | 0x30303030; };
+    const auto noise = [&](u32 index) { return operand_noise(thread * 16 + index); };
     const FragmentA a = {{noise(0), noise(1), noise(2), noise(3)}};
     Accumulator sums[8] = {};
 #pragma unroll 4

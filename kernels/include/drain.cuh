@@ -7,9 +7,11 @@
 #include "mainloop.cuh"
 #include "octet.cuh"
 
-// Holds 32 rows from each row of warps, or 64 if there is one. Eight floats of padding put the four rows of a fragment
-// store in different banks; swapping the halves of the octets in every other run of four does the same for a
-// quarter-warp's loads.
+// Eight floats of padding put the four rows of a fragment store in different banks. Swapping the halves of the octets
+// in every other run of four does the same for a quarter-warp's loads.
+DEVICE int staged_column(int column) { return column ^ (column / 32 % 2 * 4); }
+
+// Holds 32 rows from each row of warps, or 64 if there is one.
 template <class T>
 struct Staging {
     static constexpr int kWarpRows = T::kWarpsM == 1 ? 64 : 32;
@@ -19,8 +21,12 @@ struct Staging {
     static_assert(kRows * kStride * sizeof(float) <= T::kSharedBytes);
 
     DEVICE static float* at(int row, int column) {
-        return reinterpret_cast<float*>(pipeline_memory) + row * kStride + (column ^ (column / 32 % 2 * 4));
+        return reinterpret_cast<float*>(pipeline_memory) + row * kStride + staged_column(column);
     }
+
+    // Among those that share it.
+    DEVICE static u32 thread() { return threadIdx.x; }
+    DEVICE static void sync() { __syncthreads(); }
 
     DEVICE static void write(const typename T::Sums& sums, int pass) {
 #pragma unroll
@@ -58,16 +64,16 @@ DEVICE void drain_columns(const typename T::Sums& sums, Origin origin, Columns c
 
 #pragma unroll
     for (int pass = 0; pass < S::kPasses; pass++) {
-        __syncthreads();
+        S::sync();
         S::write(sums, pass);
-        __syncthreads();
+        S::sync();
 #pragma unroll 1
         for (int done = 0; done < S::kRows; done += kBatch * kRowStep) {
             Octet values[kBatch];
             int rows[kBatch];
 #pragma unroll
             for (int i = 0; i < kBatch; i++) {
-                const int staged = done + i * kRowStep + threadIdx.x / kOctets;
+                const int staged = done + i * kRowStep + S::thread() / kOctets;
                 rows[i] = origin.row + S::tile_row(staged, pass);
                 values[i] = source.template read<T>(staged, columns.first - origin.column);
                 (stages(values[i], min(rows[i], sink.rows() - 1)), ...);

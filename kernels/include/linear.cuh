@@ -153,13 +153,14 @@ struct AnyLinear {
     DEVICE const Operands<bf16>& operands() const { return plain.operands; }
     DEVICE int operand_count() const { return kind == kGated ? GatedLinear::kOperands : 1; }
 
-    template <class T>
+    // Layers in 8 bits neither store FP32 nor turn halves.
+    template <class T, bool InEightBits = false>
     DEVICE void finish(const typename T::Sums& sums, Origin origin) const {
         if (kind == kPlain) return plain.finish<T>(sums, origin);
-        if (kind == kF32) return f32.finish<T>(sums, origin);
+        if (!InEightBits && kind == kF32) return f32.finish<T>(sums, origin);
         if (kind == kGated) return gated.finish<T>(sums, origin);
         if (kind == kResidual) return residual.finish<T>(sums, origin);
-        if (kind == kHeadsAdjacent) return adjacent.finish<T>(sums, origin);
+        if (InEightBits || kind == kHeadsAdjacent) return adjacent.finish<T>(sums, origin);
         halves.finish<T>(sums, origin);
     }
 };

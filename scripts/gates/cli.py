@@ -14,8 +14,6 @@ from .nvrtc import Nvrtc
 from .simulator import Simulator
 from .tools import ROOT, Unmeasurable
 
-DEFAULT_TARGETS = ["sm_86", "sm_89", "sm_120"]
-
 
 def main() -> int:
     try:
@@ -28,7 +26,7 @@ def main() -> int:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="kernel-gates", description=__doc__)
     add = parser.add_argument
-    add("--target", action="append", choices=MULTIPROCESSORS, help=f"repeatable; default {', '.join(DEFAULT_TARGETS)}")
+    add("--target", action="append", choices=MULTIPROCESSORS, help="repeatable; default all")
     add("--kernels", type=Path, default=ROOT / "kernels", metavar="DIR", help="judge these in place of kernels/")
     add("--binary", type=Path, metavar="FILE", help="a built fluxcore; by default cargo builds one")
     add("--simulator", type=Path, metavar="DIR", help="holds the simulator's libcuda.so; by default cargo builds one")
@@ -43,7 +41,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    targets = list(dict.fromkeys(arguments.target or DEFAULT_TARGETS))
+    targets = list(dict.fromkeys(arguments.target or MULTIPROCESSORS))
     cache = arguments.cache_dir.resolve()
     cache.mkdir(parents=True, exist_ok=True)
     nvrtc = Nvrtc(tools.nvrtc())
@@ -70,7 +68,7 @@ def _check(arguments: argparse.Namespace) -> int:
         report.gaps(unchecked),
     ]
     if arguments.figures:
-        sections.append(report.figures(kernels))
+        sections += report.figures(kernels)
     if missed:
         sections += [report.misses(findings, targets), f"Gates missed: {', '.join(map(str, missed))}."]
     else:

@@ -1,5 +1,6 @@
 """A figure, the limit that it is held to, and whether it meets it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -30,6 +31,9 @@ class Rule:
     gate: int
     measure: str
     limit: Limit
+
+
+Check = tuple[Rule, Callable[[], float]]
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Kernel:
     module: str
     target: str
     ptxas: str
+    warnings: list[str]
     ptx: str
     code: list[sass.Instruction]
     _launches: list[Launch]  # by `verify`
@@ -72,6 +73,10 @@ class Kernel:
     @cached_property
     def uses_tensor_cores(self) -> bool:
         return bool(re.search(r"\b(w|wg)?mma\.", self.ptx)) or any(op.is_mma for op in self.code)
+
+    @cached_property
+    def native_instruction(self) -> str | None:
+        return next((name for name in ("wgmma", "tcgen05") if f"{name}.mma" in self.ptx), None)
 
     @cached_property
     def flow(self) -> Flow:
@@ -126,8 +131,14 @@ def discover(modules: Sequence[Module], target: str, verify: Sequence[Launch], d
             if name.startswith("ceiling_"):  # it only measures a card, for `bench kernels`
                 continue
             own = ([launch for launch in launches if launch.kernel == name] for launches in (verify, demo))
-            kernels.append(Kernel(name, module.name, target, report, ptx[name], code[name], *own))
+            kernels.append(Kernel(name, module.name, target, report, _warnings(module.log, name), ptx[name], code[name], *own))
     return kernels
+
+
+def _warnings(log: str, kernel: str) -> list[str]:
+    """Those that name this kernel, or none. ptxas gives some as `info`, and none in the kernel's own report."""
+    lines = [line for line in log.splitlines() if re.search(r"warning|Performance Loss|\(C\d+\)", line)]
+    return [line for line in lines if f"'{kernel}'" in line or "function '" not in line]
 
 
 def _sections(heading: str, text: str) -> dict[str, str]:

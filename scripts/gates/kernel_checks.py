@@ -3,13 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 
-from . import epilogue, opcodes
-from .findings import Finding, Limit, Rule, Unchecked, at_least, at_most
+from . import epilogue, native_checks, opcodes
+from .findings import Check, Finding, Limit, Rule, Unchecked, at_least, at_most
 from .kernel import Family, Kernel
 from .sass import WARP, Instruction
 from .tools import Unmeasurable
-
-Check = tuple[Rule, Callable[[], float]]
 
 # By the cycles that a scheduler has for each MMA. Decoding in the loop gets no allowance where there are only 16.
 OTHER_PER_MMA = {
@@ -24,7 +22,8 @@ NONE = at_most(0)
 
 UNCHECKED = [
     Unchecked(9, "sector use where the demo does not go", "`verify` misaligns its rows on purpose"),
-    Unchecked(13, "wgmma's warnings, width and stages", "wgmma is only on sm_90, and its loops are not read"),
+    Unchecked(9, "a native tile's FLOP for each byte", "the SASS does not show the size of a TMA load"),
+    Unchecked(13, "the number of stages", "a `static_assert` holds it"),
 ]
 
 _FLOAT_ATOMIC = re.compile(r"\b(?:atom|red)\.\S*\.b?f(?:16|32|64)")
@@ -48,7 +47,8 @@ def judge(kernel: Kernel) -> Iterator[Finding]:
         if missing := [need for need in needs if need.missed]:
             yield from missing
         else:
-            yield from (finding(*check) for check in _of_tensor_kernel(kernel))
+            checks = native_checks.checks if kernel.native_instruction else _of_tensor_kernel
+            yield from (finding(*check) for check in checks(kernel))
 
 
 def _of_any_kernel(k: Kernel) -> Iterator[Check]:
@@ -93,7 +93,7 @@ def _of_tensor_kernel(k: Kernel) -> Iterator[Check]:
     if k.resident_blocks < 2:
         yield Rule(7, "tiles loaded ahead, alone on an SM", at_least(1)), loop.tiles_ahead
 
-    yield none_in_loop(8, "calls, divisions and FP64", lambda op: op.name == "CALL" or op.divides or op.is_fp64)
+    yield none_in_loop(8, "calls, divisions and FP64", lambda op: op.is_slow)
     yield Rule(8, "emulated MMAs in the loop", NONE), lambda: opcodes.foreign_mmas(k.ptx, loop.mmas)
 
     # The half tile trades this for fill, which is allowed where N = d. `plan_checks` holds it to those layers.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from . import native_checks
 from .findings import Finding, Unchecked
 from .kernel import Kernel
 from .kernel_checks import epilogue_per_accumulator, is_ldmatrix, is_other
@@ -20,6 +21,11 @@ FIGURES: dict[str, Callable[[Kernel], float]] = {
     "Other per MMA": lambda k: k.main_loop.per_mma(is_other),
     "ldmatrix per MMA": lambda k: k.main_loop.per_mma(is_ldmatrix),
     "Epilogue": lambda k: round(epilogue_per_accumulator(k), 1),
+}
+NATIVE_FIGURES: dict[str, Callable[[Kernel], float]] = {
+    "MMAs": lambda k: len(k.main_loop.mmas),
+    "Other in a turn": lambda k: sum(map(is_other, k.main_loop.turn)),
+    "Epilogue": lambda k: round(native_checks.epilogue_per_accumulator(k), 1),
 }
 
 
@@ -49,8 +55,14 @@ def gaps(unchecked: Sequence[Unchecked]) -> str:
     return _table(["Gate", "Not checked", "Why"], rows)
 
 
-def figures(kernels: Sequence[Kernel]) -> str:
-    """A row for each tensor-core kernel. A figure that differs between targets is given for each."""
+def figures(kernels: Sequence[Kernel]) -> list[str]:
+    """A row for each tensor-core kernel, with the native ones in a table of their own."""
+    by_kind = _grouped((k for k in kernels if k.uses_tensor_cores), lambda k: k.native_instruction is not None)
+    return [_figures(own, NATIVE_FIGURES if is_native else FIGURES) for is_native, own in by_kind.items()]
+
+
+def _figures(kernels: Sequence[Kernel], columns: dict[str, Callable[[Kernel], float]]) -> str:
+    """A figure that differs between targets is given for each."""
 
     def cell(builds: Sequence[Kernel], figure: Callable[[Kernel], float]) -> str:
         try:
@@ -59,9 +71,9 @@ def figures(kernels: Sequence[Kernel]) -> str:
             return "?"
         return " / ".join(texts if len(set(texts)) > 1 else texts[:1])
 
-    by_name = _grouped((kernel for kernel in kernels if kernel.uses_tensor_cores), lambda kernel: kernel.name)
-    rows = [[name, *(cell(builds, figure) for figure in FIGURES.values())] for name, builds in by_name.items()]
-    return _table(["Kernel", *FIGURES], rows)
+    by_name = _grouped(kernels, lambda kernel: kernel.name)
+    rows = [[name, *(cell(builds, figure) for figure in columns.values())] for name, builds in by_name.items()]
+    return _table(["Kernel", *columns], rows)
 
 
 def _worst(findings: Sequence[Finding], targets: Sequence[str]) -> list[str]:

@@ -58,6 +58,10 @@ class Instruction:
         return self.name in ("DADD", "DMUL", "DFMA", "DSETP", "DMNMX", "DMMA") or "F64" in self.modifiers
 
     @property
+    def is_slow(self) -> bool:
+        return self.name == "CALL" or self.divides or self.is_fp64
+
+    @property
     def lane_bytes(self) -> int:
         """What one lane of a load or store moves."""
         if self.is_filler:

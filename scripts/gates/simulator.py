@@ -61,7 +61,8 @@ class Simulator:
     def render(self, target: str, modules: Sequence[Module], steps: int) -> Outcome:
         """Launches fewer, but on rows that are laid out as a real model's are."""
         request = ("demo", "a red circle", "--steps", str(steps), "--seed", "1", "-o", "-")
-        return self._outcome(target, modules, "run", *request, "--device", "cuda", "--self-check", "0")
+        unchecked = ("--self-check", "0", "--native-kernels", "1")
+        return self._outcome(target, modules, "run", *request, "--device", "cuda", *unchecked)
 
     def _outcome(self, target: str, modules: Sequence[Module], *command: str) -> Outcome:
         # The binary looks for a hash of its own sources. Where those differ from the folder's, it compiles them on the

@@ -8,8 +8,9 @@ use super::edit_args::EditArgs;
 use super::kernel_args::KernelArgs;
 use super::memory_args::MemoryArgs;
 use super::models_args::{FileArgs, InfoArgs, ListArgs, PullArgs, RmArgs, StoreArgs};
-use crate::tensor::cuda::{Machine, Target, cubins};
-use crate::{ByteSize, DeviceChoice, Options, Padding, Precision, Request, Result};
+use crate::tensor::cuda::{Family, Machine, Target, cubins};
+use crate::verify::admission;
+use crate::{ByteSize, DeviceChoice, Options, Padding, Precision, Request, Result, Switch};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -70,6 +71,13 @@ pub enum Command {
     /// Write the man pages into a folder
     #[command(hide = true)]
     Man { folder: PathBuf },
+    /// Check families of native kernels for the process that started this one
+    #[command(hide = true, name = admission::COMMAND)]
+    CheckNative {
+        families: Vec<Family>,
+        #[command(flatten)]
+        device: DeviceArgs,
+    },
 }
 
 #[derive(Subcommand)]
@@ -367,6 +375,10 @@ pub struct VerifyArgs {
     /// Spread each tensor over 9 GB, to check offsets past 32 bits; needs 60 GB of VRAM
     #[arg(long)]
     pub far: bool,
+
+    /// With 0, leave out the wgmma and tcgen05 kernels, where one trap would fail every later case
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    pub native_kernels: Switch,
 
     #[command(flatten)]
     pub device: DeviceArgs,

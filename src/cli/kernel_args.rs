@@ -22,10 +22,22 @@ pub struct KernelArgs {
     /// Check kernels against the CPU before using them: 1 in each process, 0 never, auto once for each card
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     self_check: Switch,
+
+    /// Use wgmma on sm_90 and tcgen05 on sm_100: 1 or else fail, 0 never, auto where they pass the self-check
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    native_kernels: Switch,
 }
 
 impl From<KernelArgs> for KernelOptions {
     fn from(args: KernelArgs) -> Self {
-        Self { attention: args.attn, conv: args.conv, qmatmul: args.flux2_qmatmul, self_check: args.self_check }
+        Self {
+            attention: args.attn,
+            conv: args.conv,
+            qmatmul: args.flux2_qmatmul,
+            self_check: args.self_check,
+            native: args.native_kernels,
+            // This still names the running program after an upgrade has replaced its file.
+            checker: Some("/proc/self/exe".into()),
+        }
     }
 }

@@ -53,6 +53,7 @@ pub fn main() -> ExitCode {
         Command::List(args) => list::list(args),
         Command::Rm(args) => rm::rm(args),
         Command::Verify(args) => verify::verify(args),
+        Command::CheckNative { families, device } => verify::check_native(&families, device),
         Command::Tune(args) => tune::tune(*args),
         Command::Bench(Bench::Render(args)) => bench::render(*args),
         Command::Bench(Bench::Kernels(args)) => bench::kernels(*args),

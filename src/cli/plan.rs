@@ -6,8 +6,8 @@ use crate::engine::plan::{PlanReport, Room};
 use crate::flux::demo;
 use crate::io::Ram;
 use crate::tensor::Device;
-use crate::tensor::cuda::{Machine, Selection};
-use crate::{ByteSize, DeviceChoice, Engine, Error, Result};
+use crate::tensor::cuda::{Machine, Native, Selection};
+use crate::{ByteSize, DeviceChoice, Engine, Error, Result, Switch};
 
 pub fn plan(args: PlanArgs) -> Result<()> {
     let (mut request, mut options) = args.render.resolve(&args.model, demo::EXAMPLE)?;
@@ -26,7 +26,8 @@ pub fn plan(args: PlanArgs) -> Result<()> {
         if let Some(size) = args.vram.or(card.map(|(.., gib)| ByteSize(gib << 30))) {
             // No kind of card needs more memory than one whose MMAs run at full rate.
             let machine = card.map_or(Machine::L40S, |card| card.1);
-            let selection = Selection { paths: options.kernels.paths(), ..Selection::new(machine) };
+            let native = Native::all(machine.native.filter(|_| options.kernels.native != Switch::Off));
+            let selection = Selection { native, paths: options.kernels.paths(), ..Selection::new(machine) };
             return Ok((Room::of_card(size, ram, &options.memory), selection));
         }
         let unknown = |error| Error::request(format_args!("give the card's size, as in --vram 24GB: {error}"));

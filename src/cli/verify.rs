@@ -1,12 +1,13 @@
-//! `fluxcore verify`.
+//! `fluxcore verify`, and the part of it that a render leaves to a child process.
 
 use std::io::{self, Write};
 
-use super::args::VerifyArgs;
+use super::args::{DeviceArgs, VerifyArgs};
+use super::console;
 use crate::tensor::Device;
-use crate::tensor::cuda::Gpu;
-use crate::verify::{Spacing, cases};
-use crate::{DeviceChoice, Error, Result};
+use crate::tensor::cuda::{Cuda, Family, Gpu, Native, Selection};
+use crate::verify::{Spacing, cases, examination};
+use crate::{DeviceChoice, Error, Result, Switch};
 
 pub fn verify(args: VerifyArgs) -> Result<()> {
     let filter = args.filter.unwrap_or_default();
@@ -14,21 +15,16 @@ pub fn verify(args: VerifyArgs) -> Result<()> {
     if cases.is_empty() {
         return Err(Error::request(format_args!("no case has {filter:?} in its name. Leave it out to run them all")));
     }
-    let options = args.device.options();
-    let gpu = match options.device {
-        DeviceChoice::Auto => Gpu::first()?,
-        DeviceChoice::Cuda(ordinal) => Gpu::find(ordinal)?,
-        DeviceChoice::Cpu => {
-            return Err(Error::request("--device cpu: verify compares a GPU with the CPU. Name a GPU"));
-        }
-    };
-    let gpu = gpu.open(&options.compiler())?;
+    let gpu = open(args.device)?;
+    let native = Native::all(gpu.selection().machine.native.filter(|_| args.native_kernels != Switch::Off));
+    let gpu = gpu.with(Selection { native, ..gpu.selection().clone() });
 
     // The exit code carries the verdict even if nobody reads the table.
     let say = |line: String| drop(writeln!(io::stdout(), "{line}"));
     say(format!("{}\n{:<52} {:>9}", gpu.name(), "case", "error/tol"));
     let spacing = if args.far { Spacing::Far } else { Spacing::Near };
-    let (cases, skipped): (Vec<_>, _) = cases.into_iter().partition(|case| case.runs_on(gpu.capability()));
+    let (cases, skipped): (Vec<_>, _) =
+        cases.into_iter().partition(|case| case.runs_on(gpu.capability(), gpu.selection()));
     for case in skipped {
         say(format!("{:<52} {:>9}  skipped: {} has no such kernel", case.name, "", gpu.capability()));
     }
@@ -48,4 +44,21 @@ pub fn verify(args: VerifyArgs) -> Result<()> {
         return Err(Error::device("this card and these kernels disagree with the CPU. Please report the table above"));
     }
     Ok(())
+}
+
+pub fn check_native(families: &[Family], device: DeviceArgs) -> Result<()> {
+    let say = |finding| console::print(&serde_json::to_string(&finding).expect("names and a message"));
+    examination::examine(&open(device)?, families, say)
+}
+
+fn open(device: DeviceArgs) -> Result<Cuda> {
+    let options = device.options();
+    let gpu = match options.device {
+        DeviceChoice::Auto => Gpu::first()?,
+        DeviceChoice::Cuda(ordinal) => Gpu::find(ordinal)?,
+        DeviceChoice::Cpu => {
+            return Err(Error::request("--device cpu: verify compares a GPU with the CPU. Name a GPU"));
+        }
+    };
+    gpu.open(&options.compiler())
 }

@@ -4,11 +4,12 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
 use super::plan::RenderPlan;
-use super::{Options, Switch, lock};
+use super::{KernelOptions, Options, Switch, lock};
 use crate::tensor::Device;
 use crate::tensor::cpu::Cpu;
 use crate::tensor::cuda::{Gpu, Selection};
 use crate::verify::SelfCheck;
+use crate::verify::admission::Admission;
 use crate::{Error, Result};
 
 /// Where to render. It parses from `auto`, `cpu`, `cuda` and `cuda:N`.
@@ -59,7 +60,9 @@ impl Devices {
         let cpu: Arc<dyn Device> = Arc::new(Cpu::detect());
         let image = match gpu {
             Some(gpu) => {
-                let gpu = gpu.open(&options.compiler())?;
+                let KernelOptions { native, self_check, ref checker, .. } = options.kernels;
+                let (checker, compiler) = (checker.as_deref(), &options.compiler());
+                let gpu = Admission { native, self_check, checker, compiler }.open(&gpu)?;
                 Arc::new(gpu.with(Selection { paths: options.kernels.paths(), ..gpu.selection().clone() }))
             }
             None => cpu.clone(),

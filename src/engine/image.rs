@@ -85,6 +85,9 @@ pub struct Parameters {
     /// The same for convolutions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub conv: Option<ConvPath>,
+    /// On sm_90 and sm_100, the instruction behind each kind of work: `wgmma`, `tcgen05` or `mma.sync`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub tensor_cores: BTreeMap<&'static str, &'static str>,
     /// The device that denoised and decoded. Devices differ in rounding.
     pub device: String,
     /// The device that encoded the prompt.
@@ -130,6 +133,7 @@ impl Parameters {
             vae_tile: None,
             attention: None,
             conv: None,
+            tensor_cores: BTreeMap::new(),
             device: String::new(),
             text_encoder_device: String::new(),
         }

@@ -103,7 +103,12 @@ impl<'a> Job<'a> {
 
         let mut parameters = self.parameters;
         (parameters.device, parameters.text_encoder_device) = (devices.image.name().into(), devices.text.name().into());
-        if let Some(paths) = devices.image.as_gpu().map(|gpu| gpu.selection().paths) {
+        if let Some(selection @ Selection { paths, .. }) = devices.image.as_gpu().map(|gpu| gpu.selection()) {
+            parameters.tensor_cores = selection.instructions(sampling.precision);
+            if !parameters.tensor_cores.is_empty() {
+                let each = parameters.tensor_cores.iter().map(|(work, instruction)| format!("{work} by {instruction}"));
+                log::info!("tensor cores: {}", Vec::from_iter(each).join(", "));
+            }
             parameters.attention = (paths.attention != AttentionPath::default()).then_some(paths.attention);
             parameters.conv = (paths.conv != ConvPath::default()).then_some(paths.conv);
         }

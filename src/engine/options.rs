@@ -84,6 +84,12 @@ pub struct KernelOptions {
     /// Whether kernels are checked against the CPU before their first use: by each engine, never, or once for each
     /// card, driver and version.
     pub self_check: Switch,
+    /// Whether sm_90 and sm_100 use `wgmma` and `tcgen05` in place of `mma.sync`: or else fail, never, or where those
+    /// kernels have passed the self-check on the card.
+    pub native: Switch,
+    /// A `fluxcore` program of the same build, which checks those kernels in a process of its own. Without one, they
+    /// run only if the cache folder holds the result of an earlier check.
+    pub checker: Option<PathBuf>,
 }
 
 impl KernelOptions {

@@ -9,7 +9,7 @@ use super::DType;
 pub struct BufferId(pub usize);
 
 /// Rows of plain types start on this boundary, the width of a kernel's loads.
-const ROW_ALIGNMENT: usize = 16;
+pub(super) const ROW_ALIGNMENT: usize = 16;
 
 /// A row-major matrix within a buffer. Slicing is free, and replaces every split and concatenation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,13 +1,15 @@
 //! Checks one device against another, an operation at a time. One table of cases serves the tests, `fluxcore verify`
 //! and the self-check.
 
+pub mod admission;
 mod cases;
+pub mod examination;
 mod fixture;
 mod self_check;
 pub mod timing;
 pub mod tune;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
 pub use cases::cases;
@@ -15,7 +17,9 @@ pub use fixture::{Fixture, Spacing};
 pub use self_check::SelfCheck;
 
 use crate::tensor::cpu::Cpu;
-use crate::tensor::cuda::{AttentionPath, ConvPath, Cuda, Launch, Machine, Paths, Selection, Target, Tiling};
+use crate::tensor::cuda::{
+    AttentionPath, ConvPath, Cuda, Family, Launch, Machine, Native, Paths, Selection, Target, Tiling,
+};
 use crate::tensor::op::{Op, Precision};
 use crate::tensor::{Backend, DType, Device};
 use crate::{Error, Result};
@@ -47,14 +51,16 @@ impl Case {
         self.fixture(device.backend(), seed, spacing).run(device)
     }
 
-    /// Every way in which a GPU can run it.
-    pub fn variants(&self, seed: u64, spacing: Spacing) -> Vec<Variant> {
-        let variant = |paths, tiling| {
-            let selection = Selection { paths, tiling, ..Selection::new(Machine::L40S) };
-            Variant { fixture: self.fixture(Backend::Cuda(selection.clone()), seed, spacing), selection }
+    /// Every way in which a card can run it, with the native kernels that its selection allows. Some may need a module
+    /// that it lacks.
+    pub fn variants(&self, card: &Selection, seed: u64, spacing: Spacing) -> Vec<Variant> {
+        let variant = |selection: Selection| Variant {
+            fixture: self.fixture(Backend::Cuda(selection.clone()), seed, spacing),
+            selection,
         };
         let expanding = Paths { qmatmul: Some(false), ..Paths::default() };
-        let first = variant(expanding, Some(Tiling::SQUARE));
+        let portable = |paths, tiling| Selection { paths, tiling, ..Selection::new(Machine::L40S) };
+        let first = variant(portable(expanding, Some(Tiling::SQUARE)));
         let others = match &first.fixture.op().parts()[0] {
             Op::Linear(layer) => {
                 let tiled = Tiling::candidates(layer)[1..].iter().map(|&tiling| (expanding, Some(tiling)));
@@ -65,8 +71,17 @@ impl Case {
             Op::Conv(_) => vec![(Paths { conv: ConvPath::Im2col, ..expanding }, None)],
             _ => vec![],
         };
+        // Cases are small, so every other seed keeps to two SMs. Their blocks then take many tiles each.
+        let multiprocessors = if seed.is_multiple_of(2) { 2 } else { card.machine.multiprocessors };
+        let machine = Machine { multiprocessors, ..card.machine };
+        let has_products = first.fixture.lowered().iter().any(|op| op.flop() > 0);
+        let tilings = Tiling::NATIVE.into_iter().filter(|_| card.native != Native::default() && has_products);
+        let native =
+            tilings.map(|tiling| Selection { machine, native: card.native, ..portable(expanding, Some(tiling)) });
+
         let mut variants = vec![first];
-        for other in others.into_iter().map(|(paths, tiling)| variant(paths, tiling)) {
+        let others = others.into_iter().map(|(paths, tiling)| variant(portable(paths, tiling)));
+        for other in others.chain(native.map(variant).filter(|variant| variant.family().is_some())) {
             if variants.iter().all(|known| known.kernels() != other.kernels()) {
                 variants.push(other);
             }
@@ -74,22 +89,27 @@ impl Case {
         variants
     }
 
-    /// Whether such a card has every kernel that it needs.
-    pub fn runs_on(&self, card: Target) -> bool {
-        self.variants(0, Spacing::Near).iter().all(|variant| variant.runs_on(card))
+    /// Whether such a card has a way to run it.
+    pub fn runs_on(&self, target: Target, card: &Selection) -> bool {
+        self.variants(card, 0, Spacing::Near).iter().any(|variant| variant.runs_on(target))
     }
 
-    /// Compares each variant with the CPU, and returns the largest error as a share of the tolerance. Those of a linear
-    /// layer must also agree to the bit.
+    /// Compares each variant with the CPU, and returns the largest error as a share of the tolerance.
     pub fn check_gpu(&self, gpu: &Cuda, seed: u64, spacing: Spacing) -> Result<f32> {
-        let (expected, variants) = (self.expected(seed)?, self.variants(seed, spacing));
-        let outcomes = variants.iter().map(|variant| variant.run(gpu)).collect::<Result<Vec<_>>>()?;
-        let mut worst = 0.0;
-        for (variant, outcome) in variants.iter().zip(&outcomes) {
-            let blame = |cause: &dyn Display| Error::device(format_args!("{variant}: {cause}"));
-            worst = outcome.compare(&expected).map_err(|error| blame(&error))?.max(worst);
-            if variant.fixture.op().as_linear().is_some() && outcome.values != outcomes[0].values {
-                return Err(blame(&format_args!("its bits are not those of {}", variants[0])));
+        let variants = self.variants(gpu.selection(), seed, spacing);
+        self.check(gpu, seed, Vec::from_iter(variants.into_iter().filter(|variant| variant.runs_on(gpu.capability()))))
+    }
+
+    /// The variants of a linear layer that use one instruction must also agree to the bit.
+    fn check(&self, gpu: &Cuda, seed: u64, variants: Vec<Variant>) -> Result<f32> {
+        let (expected, mut firsts, mut worst) = (self.expected(seed)?, BTreeMap::new(), 0.0);
+        for variant in &variants {
+            let blame = |cause: Error| Error::new(cause.kind(), format_args!("{variant}: {cause}"));
+            let outcome = variant.run(gpu).map_err(blame)?;
+            worst = outcome.compare(&expected).map_err(blame)?.max(worst);
+            let (first, bits) = firsts.entry(variant.family()).or_insert_with(|| (variant, outcome.values.clone()));
+            if variant.fixture.op().as_linear().is_some() && outcome.values != *bits {
+                return Err(blame(Error::device(format_args!("its bits are not those of {first}"))));
             }
         }
         Ok(worst)
@@ -115,7 +135,12 @@ impl Variant {
         self.launches().map(|launch| launch.kernel).collect()
     }
 
-    fn runs_on(&self, card: Target) -> bool {
+    /// That of its native kernel, if it has one.
+    fn family(&self) -> Option<Family> {
+        self.launches().find_map(|launch| launch.family)
+    }
+
+    pub fn runs_on(&self, card: Target) -> bool {
         self.launches().all(|launch| card.arch(launch.module).is_some())
     }
 

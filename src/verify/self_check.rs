@@ -23,16 +23,21 @@ impl SelfCheck {
         Self(gpu.records().read(RECORD))
     }
 
-    /// Checks those kernels of `ops` that have not yet passed, on the ragged cases that use them.
+    /// Checks those kernels of `ops` that have not yet passed, on the ragged cases that use them. Native kernels
+    /// have been through [`admission`](super::admission) instead.
     pub fn cover<'a>(&mut self, gpu: &Cuda, ops: impl IntoIterator<Item = &'a Op>) -> Result<()> {
-        let needed = BTreeSet::from_iter(ops.into_iter().flat_map(|op| gpu.selection().kernels(op)));
-        let new = &needed - &self.0;
+        let launches = Vec::from_iter(ops.into_iter().flat_map(|op| gpu.selection().unbound(op)));
+        let needed = BTreeSet::from_iter(launches.iter().map(|launch| launch.kernel.clone()));
+        let portable = launches.into_iter().filter(|launch| launch.family.is_none()).map(|launch| launch.kernel);
+        let new = &BTreeSet::from_iter(portable) - &self.0;
         if new.is_empty() {
             return Ok(());
         }
         log::info!("checking {} kernels against the CPU, before their first use on this card", new.len());
         let cases = Vec::from_iter(cases().into_iter().filter(|case| case.kind == Kind::Ragged));
-        let all = cases.iter().flat_map(|case| case.variants(0, Spacing::Near).into_iter().map(move |one| (case, one)));
+        let all = cases
+            .iter()
+            .flat_map(|case| case.variants(gpu.selection(), 0, Spacing::Near).into_iter().map(move |one| (case, one)));
         let useful = all.filter(|(_, one)| !one.kernels().is_disjoint(&new) && one.runs_on(gpu.capability()));
         // A fault in a kernel that the render does not use must not stop it. So a variant that has such a kernel too
         // runs only for the sake of one that no other variant reaches.

@@ -72,11 +72,11 @@ pub fn copy_rate(gpu: &Cuda) -> Result<f64> {
     Ok(2.0 * bytes as f64 / repeatedly(gpu, |repeats| Ok(move || (0..repeats).try_for_each(|_| copy())))?)
 }
 
-/// The FLOP a second of a kernel that issues nothing but `mma.sync`.
+/// The FLOP a second of a kernel that issues nothing but MMAs, of the kind that linear layers use.
 pub fn mma_rate(gpu: &Cuda, precision: Precision) -> Result<f64> {
     let (machine, turns) = (gpu.selection().machine, if gpu.is_simulated() { 1 } else { 4096 });
     let sink = gpu.allocate(Launch::ceiling_bytes(machine))?;
-    let launch = |repeats| Launch::ceiling(machine, precision, repeats * turns, sink.address());
+    let launch = |repeats| Launch::ceiling(gpu.selection(), precision, repeats * turns, sink.address());
     let seconds = repeatedly(gpu, |repeats| {
         // SAFETY: the sink has the size that the launch needs, and outlives it.
         let mut executable = unsafe { gpu.compile_launch(launch(repeats)) }?;

@@ -38,13 +38,13 @@ impl<'a> Tuner<'a> {
         let Some(layer) = op.as_linear().filter(|layer| self.seen.insert(Tuning::key(layer, op.rows()))) else {
             return Ok(());
         };
-        let untuned = Selection::new(self.gpu.selection().machine);
+        let untuned = Selection { native: self.gpu.selection().native, ..Selection::new(self.gpu.selection().machine) };
         if Tiling::decoding(layer).is_none() {
             let tiled = |&tiling| {
                 (Choice::Tiled(tiling), Selection { tiling: Some(tiling), ..untuned.clone() }, vec![op.clone()])
             };
             let default = Choice::Tiled(untuned.tiling_for(layer, op.rows()));
-            return self.hold(layer, op.rows(), default, Tiling::candidates(layer).iter().map(tiled).collect());
+            return self.hold(layer, op.rows(), default, untuned.tilings(layer, op.rows()).iter().map(tiled).collect());
         }
 
         // Twice, so that one's expansion can run beside the other's product, as in a step.
@@ -52,6 +52,10 @@ impl<'a> Tuner<'a> {
         let expanding = Selection { paths: Paths { qmatmul: Some(false), ..Paths::default() }, ..untuned.clone() };
         let expanded = Graph::lowered(Backend::Cuda(expanding), &twice);
         expanded.iter().try_for_each(|op| self.tune(op))?;
+        // Only `mma.sync` kernels decode, and their bits need not be a native one's.
+        if untuned.native_linear(layer, op.rows()).is_some() {
+            return Ok(());
+        }
         let default = if untuned.decodes(layer, op.rows()) { Choice::Decode } else { Choice::Expand };
         let tuned = Selection { tuning: Arc::new(self.tuning.clone()), ..untuned };
         let arms = vec![(Choice::Decode, tuned.clone(), twice), (Choice::Expand, tuned, expanded)];

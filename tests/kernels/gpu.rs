@@ -8,7 +8,7 @@ use fluxcore::verify::{Case, Kind, cases};
 use serde_json::Value;
 
 fn cases_for(target: Target) -> impl Iterator<Item = Case> {
-    cases().into_iter().filter(move |case| case.runs_on(target))
+    cases().into_iter().filter(move |case| case.runs_on(target, &crate::card_of(target)))
 }
 
 /// Runs every case, and returns the simulator's report of each launch.
@@ -60,7 +60,7 @@ fn offsets_past_32_bits_are_right_on_every_target() {
 #[ignore = "needs a CUDA compiler at build time: run scripts/test"]
 fn no_kernel_spills_or_has_a_stack_and_each_has_a_ragged_case() {
     for target in Target::ALL {
-        let ragged = crate::kernels_of(cases_for(target).filter(|case| case.kind == Kind::Ragged));
+        let ragged = crate::kernels_of(cases_for(target).filter(|case| case.kind == Kind::Ragged), target);
         let reports = ptxas_reports(target);
         assert_eq!(ragged, reports.iter().map(|(name, _)| name.to_string()).collect());
         for (name, report) in reports {

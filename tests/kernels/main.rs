@@ -9,9 +9,16 @@ mod plans;
 
 use std::collections::BTreeSet;
 
+use fluxcore::tensor::cuda::{Instruction, Machine, Selection, Target};
 use fluxcore::verify::{Case, Spacing};
 
-/// The kernels that these cases run on a GPU.
-fn kernels_of(cases: impl IntoIterator<Item = Case>) -> BTreeSet<String> {
-    cases.into_iter().flat_map(|case| case.variants(0, Spacing::Near)).flat_map(|variant| variant.kernels()).collect()
+/// A card of that target, with all its native kernels.
+fn card_of(target: Target) -> Selection {
+    Selection::new(Machine { native: Instruction::of(target), ..Machine::L40S })
+}
+
+/// The kernels that these cases run on such a card.
+fn kernels_of(cases: impl IntoIterator<Item = Case>, target: Target) -> BTreeSet<String> {
+    let variants = cases.into_iter().flat_map(|case| case.variants(&card_of(target), 0, Spacing::Near));
+    variants.filter(|variant| variant.runs_on(target)).flat_map(|variant| variant.kernels()).collect()
 }

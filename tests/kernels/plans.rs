@@ -13,7 +13,7 @@ use fluxcore::flux::{Grid, synthetic};
 use fluxcore::graph::adapters::Adapters;
 use fluxcore::graph::{Home, Plan};
 use fluxcore::io::Checkpoint;
-use fluxcore::tensor::cuda::{Machine, Selection};
+use fluxcore::tensor::cuda::{Machine, Selection, Target};
 use fluxcore::tensor::op::{Op, Precision};
 use fluxcore::tensor::{Backend, Bytes, DType};
 use fluxcore::verify::cases;
@@ -59,15 +59,17 @@ fn the_cases_run_every_kernel_that_a_real_model_selects_on_any_card() {
             continue;
         }
         let branches = (tag.model.kind == Kind::KleinBase).then_some(Branches::Batched);
-        // Graphs differ only between the two kinds of card, and launches between all.
-        for kind in [Machine::RTX_4090, Machine::L40S].map(Selection::new) {
+        // Graphs differ only between kinds of card, and launches between all.
+        for kind in [Machine::RTX_4090, Machine::L40S, Machine::H100, Machine::B200].map(Selection::new) {
             let images = grids.map(|grid| image_graph_for(&kind, tag, |s| Sampling { grid, branches, ..s }).graph);
             let precisions = [Precision::Int8, Precision::Fp8].into_iter().filter(|_| is_new_model);
             let quantised = |precision| image_graph_for(&kind, tag, |s| Sampling { precision, ..s }).graph;
             let tokens = Tokens::filler(tag.model.kind.profile().text_tokens);
             let text = is_new_model.then(|| text_graph(tag, tokens).graph);
             for graph in images.into_iter().chain(text).chain(precisions.map(quantised)) {
-                for (_, machine, _) in Machine::KNOWN.iter().filter(|card| card.1.full_rate == kind.machine.full_rate) {
+                let is_alike =
+                    |card: Machine| Machine { multiprocessors: card.multiprocessors, ..kind.machine } == card;
+                for (_, machine, _) in Machine::KNOWN.iter().filter(|card| is_alike(card.1)) {
                     let card = Selection::new(*machine);
                     selected.extend(graph.all_ops().flat_map(|op| card.kernels(op)));
                 }
@@ -77,7 +79,11 @@ fn the_cases_run_every_kernel_that_a_real_model_selects_on_any_card() {
     for kernel in ["linear_gated_256x128", "layer_norm_8192", "attention_64", "expand_f8_e4m3", "qmatmul_q3_k"] {
         assert!(selected.contains(kernel), "{kernel} is not among {selected:?}");
     }
-    let untested = &selected - &crate::kernels_of(cases());
+    for kernel in ["linear_wgmma_fp8_128x128", "attention_wgmma", "conv_tcgen05_128x256"] {
+        assert!(selected.contains(kernel), "{kernel} is not among {selected:?}");
+    }
+    let tested = [89, 90, 100].into_iter().flat_map(|target| crate::kernels_of(cases(), Target(target)));
+    let untested = &selected - &tested.collect();
     assert!(untested.is_empty(), "{untested:?}");
 }
 

@@ -19,7 +19,7 @@ struct Report {
     simulated: bool,
     /// Read and written by a copy within the card.
     copy_gb_per_second: f64,
-    /// Of BF16 `mma.sync` instructions alone.
+    /// Of BF16 MMAs alone, of the kind that linear layers use.
     mma_tflop_per_second: f64,
     /// Of those that `--precision` asks for.
     quantised_mma_tflop_per_second: Option<f64>,

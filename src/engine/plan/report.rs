@@ -60,7 +60,7 @@ impl Launches {
         for (op, launch) in ops.iter().flat_map(|op| selection.unbound(op).map(move |launch| (op, launch))) {
             let (blocks, issued_flop) = (launch.blocks(), launch.issued_flop);
             let product = op.as_linear().map(|layer| [op.rows(), layer.weight_rows(), layer.x.depth()]);
-            let (kernel, fill) = (launch.kernel, selection.machine.fill(blocks));
+            let (kernel, fill) = (launch.kernel, selection.machine.fill(launch.tiles));
             let new = Self { kernel, count: 0, blocks, fill, issued_flop, bytes: op.bytes(), product };
             match kinds.iter_mut().find(|(known, _)| *known == new) {
                 Some((_, count)) => *count += 1,

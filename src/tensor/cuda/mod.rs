@@ -5,6 +5,7 @@ mod driver;
 mod lanes;
 mod launch;
 mod machine;
+mod native;
 mod nvrtc;
 mod records;
 mod selection;
@@ -23,6 +24,7 @@ use sha2::{Digest, Sha256};
 pub use driver::{Event, Pinned, Stream};
 pub use launch::Launch;
 pub use machine::Machine;
+pub use native::{Family, Instruction, Native};
 pub use records::Records;
 pub use selection::{AttentionPath, ConvPath, Paths, Selection};
 pub use target::Target;
@@ -86,7 +88,11 @@ impl Gpu {
         }
     }
 
-    /// Creates a context and loads the kernels, compiling any that are missing.
+    pub fn ordinal(&self) -> usize {
+        self.card.ordinal
+    }
+
+    /// Creates a context and loads the kernels, compiling any that are missing. No native kernel is selected yet.
     pub fn open(&self, options: &CompilerOptions) -> Result<Cuda> {
         let context = Context::new(&self.card)?;
         let jit = Jit::new(self.target, options);
@@ -105,8 +111,11 @@ impl Gpu {
             }
             Err(Error::device("the driver refuses the compiled kernels. Pass an NVRTC no newer than it with --nvrtc"))
         });
-        let machine =
-            Machine { multiprocessors: self.card.multiprocessors, full_rate: !self.card.name.contains("GeForce") };
+        let machine = Machine {
+            multiprocessors: self.card.multiprocessors,
+            full_rate: !self.card.name.contains("GeForce"),
+            native: Instruction::of(self.capability),
+        };
         let (modules, digests): (_, Vec<_>) = modules.collect::<Result<Vec<_>>>()?.into_iter().unzip();
         let records = Records::new(options.cache_dir.as_deref(), &self.card, digests);
         Ok(Cuda {
@@ -114,7 +123,11 @@ impl Gpu {
             capability: self.capability,
             modules: Arc::new(modules),
             stream: Stream::new(&context)?,
-            selection: Selection { tuning: Arc::new(records.read(Tuning::RECORD)), ..Selection::new(machine) },
+            selection: Selection {
+                tuning: Arc::new(records.read(Tuning::RECORD)),
+                native: Native::default(),
+                ..Selection::new(machine)
+            },
             records: Arc::new(records),
         })
     }
@@ -170,13 +183,17 @@ impl Cuda {
         // Finding a kernel may load it, which is not allowed during capture.
         let find = |launch: &Launch| self.modules[launch.module].function(&launch.kernel, launch.shape.shared_bytes);
         let functions = launches.iter().map(|own| own.iter().map(find).collect()).collect::<Result<_>>()?;
+        let encode = |launch: &Launch| self.stream.context().encode(&launch.maps);
+        let maps: Vec<Vec<_>> = launches.iter().map(|own| own.iter().map(encode).collect()).collect::<Result<_>>()?;
         let (side, event) = (self.stream.sibling()?, Event::new(&self.stream)?);
         let graph = self.stream.capture(functions, |main, functions| {
             let run = |stream: &Stream, index: usize| {
-                launches[index].iter().zip(&functions[index]).try_for_each(|(launch, function)| {
-                    // SAFETY: `launch` mirrors the kernel's parameter, and our caller vouches for its memory.
-                    unsafe { stream.launch(function, launch.shape, launch.arguments.as_ref()) }
-                })
+                launches[index].iter().zip(&functions[index]).zip(&maps[index]).try_for_each(
+                    |((launch, function), maps)| {
+                        // SAFETY: `launch` mirrors the kernel's parameters, and our caller vouches for its memory.
+                        unsafe { stream.launch(function, launch.shape, launch.arguments.as_ref(), maps) }
+                    },
+                )
             };
             let order = |first: &Stream, then: &Stream| first.record(&event).and_then(|()| then.wait_for(&event));
             steps.iter().try_for_each(|step| match *step {
@@ -200,15 +217,18 @@ impl Device for Cuda {
     }
 
     fn check_precision(&self, precision: Precision) -> Result<()> {
-        let has_fp8 = |card: &Target| card.arch("gemm_fp8.cu").is_some();
-        if precision != Precision::Fp8 || has_fp8(&self.capability) {
+        let is_native = self.selection.native.get(Family::Fp8).is_some();
+        if precision != Precision::Fp8 || is_native || self.capability.arch("gemm_fp8.cu").is_some() {
             return Ok(());
         }
+        let has_fp8 = |&card: &Target| card.arch("gemm_fp8.cu").is_some() || Instruction::of(card).is_some();
         let others = Vec::from_iter(Target::ALL.into_iter().filter(has_fp8).map(|card| card.to_string())).join(", ");
-        Err(Error::request(format_args!(
-            "--precision fp8: {} is {}, and the FP8 kernels run only on {others}. Use --precision int8",
-            self.name, self.capability
-        )))
+        let cause = match self.selection.machine.native {
+            Some(instruction) => format!("where FP8 needs the {} kernels, which are not in use", instruction.name()),
+            None => format!("and the FP8 kernels run only on {others}"),
+        };
+        let Self { name, capability, .. } = self;
+        Err(Error::request(format_args!("--precision fp8: {name} is {capability}, {cause}. Use --precision int8")))
     }
 
     fn free_memory(&self) -> Result<Option<ByteSize>> {

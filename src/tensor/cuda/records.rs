@@ -44,6 +44,11 @@ impl Records {
         Self { folder: cache.map(|cache| cache.join("cards").join(short(key))), subject }
     }
 
+    /// Names this version and its kernels.
+    pub fn build(&self) -> &str {
+        &self.subject.kernels
+    }
+
     /// Nothing depends on a record but speed, so one that cannot be read counts as empty.
     pub fn read<T: DeserializeOwned + Default>(&self, name: &str) -> T {
         let Some(path) = self.path(name).filter(|path| path.exists()) else { return T::default() };

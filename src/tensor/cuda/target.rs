@@ -5,8 +5,15 @@ use std::fmt;
 use Arch::{Portable, Specific};
 
 /// The modules that are not simply compiled for each of [`Target::ALL`], and what they are compiled for.
-const RESTRICTED: &[(&str, &[Arch])] =
-    &[("gemm_fp8.cu", &[Portable(89), Specific(120)]), ("quantise_fp8.cu", &[Portable(89), Portable(120)])];
+const RESTRICTED: &[(&str, &[Arch])] = &[
+    ("attention_sm90.cu", &[Specific(90)]),
+    ("attention_sm100.cu", &[Specific(100)]),
+    ("ceiling_native.cu", &[Specific(90), Specific(100)]),
+    ("gemm_fp8.cu", &[Portable(89), Specific(120)]),
+    ("gemm_sm90.cu", &[Specific(90)]),
+    ("gemm_sm100.cu", &[Specific(100)]),
+    ("quantise_fp8.cu", &[Portable(89), Portable(90), Portable(100), Portable(120)]),
+];
 
 /// A kind of card, by its compute capability.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,5 +81,6 @@ mod tests {
         let names = |module| arches(module).map(|arch| arch.map_or("-".into(), |arch| arch.to_string())).join(" ");
         assert_eq!(names("gemm.cu"), "- sm_86 sm_86 sm_89 sm_100 sm_120 sm_120");
         assert_eq!(names("gemm_fp8.cu"), "- - - sm_89 - sm_120a -");
+        assert_eq!(names("gemm_sm100.cu"), "- - - - - - -");
     }
 }

@@ -1,19 +1,21 @@
-//! The GEMM's tile shapes, and the choice between them. Every choice gives the same bits.
+//! The GEMM's tile shapes, and the choice between them. Those of one instruction all give the same bits.
 
 use std::fmt;
 
-use super::Machine;
 use super::driver::LaunchShape;
+use super::{Instruction, Machine, native};
 use crate::tensor::DType;
 use crate::tensor::op::{Epilogue, Linear};
 
-/// Mirrors the aliases in `kernels/include/mainloop.cuh`.
+/// Mirrors the aliases in `kernels/include/mainloop.cuh`, and the tiles of `native_product.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
     pub(super) rows: usize,
     pub(super) cols: usize,
     shared_bytes: usize,
     threads: u32,
+    /// The blocks, one above the other, that share their weights. Only native kernels have more than one.
+    cluster: usize,
 }
 
 impl Tiling {
@@ -25,9 +27,18 @@ impl Tiling {
     pub const HALF: Self = Self::ring([64, 128, 64], 2, 128);
 
     pub const LINEAR: [Self; 3] = [Self::SQUARE, Self::TALL, Self::HALF];
+    pub const NATIVE: [Self; 2] = [Self::native(128), Self::native(256)];
+
+    const fn native(cols: usize) -> Self {
+        Self { rows: 128, cols, shared_bytes: native::SHARED_BYTES as usize, threads: native::THREADS, cluster: 2 }
+    }
+
+    pub fn is_native(self) -> bool {
+        self.cluster > 1
+    }
 
     const fn ring([rows, cols, depth]: [usize; 3], stages: usize, threads: u32) -> Self {
-        Self { rows, cols, shared_bytes: stages * (rows + cols) * depth * size_of::<u16>(), threads }
+        Self { rows, cols, shared_bytes: stages * (rows + cols) * depth * size_of::<u16>(), threads, cluster: 1 }
     }
 
     /// That of the kernel in `kernels/qmatmul.cu` that can run this layer, if one can.
@@ -75,13 +86,36 @@ impl Tiling {
         candidates.iter().copied().max_by(|&a, &b| score(a).total_cmp(&score(b))).unwrap_or(Self::SQUARE)
     }
 
+    /// The same among [`Self::NATIVE`], for `layers` products with so many slices of K.
+    pub fn best_native([rows, cols, layers]: [usize; 3], slices: usize, machine: Machine) -> Self {
+        // The square tile loads half as much again for each MMA. On sm_90 it alone hides its epilogue, which takes the
+        // wide one about as long as five slices.
+        let speeds = match machine.native {
+            Some(Instruction::Wgmma) => [0.9, slices as f64 / (slices + 5) as f64],
+            _ => [0.75, 1.0],
+        };
+        let time = |tiling: Self| (layers * tiling.tiles(rows, cols)).div_ceil(machine.multiprocessors) * tiling.cols;
+        let [square, wide] = [0, 1].map(|index| time(Self::NATIVE[index]) as f64 / speeds[index]);
+        Self::NATIVE[usize::from(wide < square)]
+    }
+
+    /// Each block takes tiles until none of the `tiles` is left.
+    pub(super) fn persistent_shape(self, tiles: usize, machine: Machine) -> LaunchShape {
+        let blocks = tiles.min((machine.multiprocessors / self.cluster).max(1) * self.cluster);
+        LaunchShape { grid: [blocks as u32, 1], threads: self.threads, shared_bytes: self.shared_bytes as u32 }
+    }
+
+    pub(super) fn clusters(self, rows: usize, cols: usize) -> usize {
+        rows.div_ceil(self.cluster * self.rows) * cols.div_ceil(self.cols)
+    }
+
     pub(super) fn launch_shape(self, rows: usize, cols: usize, layers: usize) -> LaunchShape {
         let grid = [self.tiles(rows, cols) as u32, layers as u32];
         LaunchShape { grid, threads: self.threads, shared_bytes: self.shared_bytes as u32 }
     }
 
-    fn tiles(self, rows: usize, cols: usize) -> usize {
-        rows.div_ceil(self.rows) * cols.div_ceil(self.cols)
+    pub(super) fn tiles(self, rows: usize, cols: usize) -> usize {
+        self.cluster * self.clusters(rows, cols)
     }
 
     /// The useful share of the work that whole waves of whole tiles do.
@@ -122,6 +156,14 @@ mod tests {
         assert_eq!(best(4608, 18432, BF16, halved), Tiling::SQUARE);
         assert_eq!(best(4608, 18432, I8, halved), Tiling::TALL);
         assert_eq!(best(4608, 3072, BF16, Machine::L40S), Tiling::SQUARE);
+    }
+
+    #[test]
+    fn the_wide_native_tile_needs_full_waves_and_on_sm_90_a_long_k() {
+        let width = |cols, depth: usize, machine| Tiling::best_native([4608, cols, 1], depth / 64, machine).cols;
+        // 432 wide tiles are 3.3 waves of 132, and 2.9 of 148.
+        assert_eq!([Machine::H100, Machine::B200].map(|machine| width(3072, 15360, machine)), [128, 256]);
+        assert_eq!([1536, 6144].map(|depth| width(18432, depth, Machine::H100)), [128, 256]);
     }
 
     #[test]

@@ -19,7 +19,9 @@ pub enum Choice {
 
 impl Choice {
     fn all() -> impl Iterator<Item = Self> {
-        [Self::Decode, Self::Expand].into_iter().chain(Tiling::LINEAR.map(Self::Tiled))
+        [Self::Decode, Self::Expand]
+            .into_iter()
+            .chain(Tiling::LINEAR.into_iter().chain(Tiling::NATIVE).map(Self::Tiled))
     }
 }
 
@@ -28,6 +30,7 @@ impl fmt::Display for Choice {
         match self {
             Self::Decode => f.write_str("decode"),
             Self::Expand => f.write_str("expand"),
+            Self::Tiled(tiling) if tiling.is_native() => write!(f, "2x{tiling}"),
             Self::Tiled(tiling) => tiling.fmt(f),
         }
     }

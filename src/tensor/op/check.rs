@@ -128,6 +128,10 @@ fn linear(op: &Linear) {
     let is_quantised = op.precision.quantised() == Some(op.x.dtype);
     expect([op.x], if is_quantised { op.x.dtype } else { BF16 }, (rows, op.x.cols));
     assert!(!is_quantised || op.out.dtype == BF16 && op.weights.iter().all(|weight| weight.values.dtype == op.x.dtype));
+    let is_headed = matches!(op.epilogue, Epilogue::Heads(Heads { pairing: Pairing::Adjacent, .. }));
+    let has_whole_heads = is_headed && op.weights.iter().all(|weight| weight.rows().is_multiple_of(HEAD_SIZE));
+    let is_lone = !matches!(op.epilogue, Epilogue::Heads(_)) && op.weights.len() == op.epilogue.operands();
+    assert!(!is_quantised || has_whole_heads || is_lone, "no 8-bit kernel takes this stack");
     if let Some(LowRank { x, up }) = &op.low_rank {
         assert_eq!(up.len(), op.epilogue.operands());
         expect([*x], BF16, (rows, x.cols));

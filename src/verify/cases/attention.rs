@@ -28,6 +28,11 @@ pub(super) fn add(t: &mut Table) {
         let sizes = [f.size(65..220), f.size(257..400)];
         attention(f, sizes, [2, 2], false, 2.0)
     });
+    // Logits this far apart move a row's maximum by more than any kernel lets pass.
+    t.add(Ragged, "attention: many tiles, grouped heads", |f| {
+        let sizes = [f.size(513..600), f.size(385..450)];
+        attention(f, sizes, [2, 1], false, 6.0)
+    });
     t.add(Ragged, "attention: fewer keys than a tile", |f| {
         let sizes = [f.size(1..70), f.size(1..64)];
         attention(f, sizes, [1, 1], false, 2.0)

@@ -98,7 +98,7 @@ fn add_decoded(t: &mut Table) {
     }
 }
 
-fn paired(f: &mut Fixture, [first, second]: [Linear; 2]) -> Op {
+pub(super) fn paired(f: &mut Fixture, [first, second]: [Linear; 2]) -> Op {
     let [top, bottom] = stacked_outputs(f, [first.out, second.out]);
     Op::Pair(Box::new([Linear { out: top, ..first }.into(), Linear { out: bottom, ..second }.into()]))
 }
@@ -131,6 +131,12 @@ pub(super) fn add(t: &mut Table) {
         let (rows, cols) = (f.size(2049..2400), f.size(129..140));
         let x = f.noise(rows, 24);
         plain(f, x, cols, Identity, BF16)
+    });
+    t.add(Ragged, "linear: many tiles, with a LoRA", |f| {
+        let (rows, depth, cols) = (f.size(513..600), f.size(129..190), f.size(257..300));
+        let x = f.noise(rows, depth);
+        let layer = plain(f, x, cols, GeluTanh, BF16);
+        with_lora(f, layer, 1..80)
     });
     for activation in [Silu, GeluTanh] {
         t.add(Ragged, &format!("linear: gated {activation:?}"), move |f| {

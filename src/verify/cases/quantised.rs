@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::linear::{Layer, gated, heads, plain, residual, with_lora};
+use super::linear::{Layer, gated, heads, paired, plain, residual, with_lora};
 use super::{Fixture, Hostile, Ragged, Table, with_outliers};
 use crate::tensor::DType::{BF16, F8_E4M3, F8_E5M2, Q8_0};
 use crate::tensor::View;
@@ -48,6 +48,19 @@ pub(super) fn add(t: &mut Table) {
                 Linear { precision, ..layer(f, x) }
             });
         }
+    }
+
+    for (precision, format) in [(Precision::Int8, "INT8"), (Precision::Fp8, "FP8")] {
+        t.add(Ragged, &format!("linear: {format}, a pair of many tiles, one with a LoRA"), move |f| {
+            f.coarsen();
+            let rows = [f.size(6..100), f.size(257..300)];
+            let [first, second] = rows.map(|rows| {
+                let x = f.noise(rows, 288);
+                Linear { precision, ..f.near(|f| gated(f, x, 136, BF16, Silu)) }
+            });
+            let second = f.near(|f| with_lora(f, second, 1..80));
+            paired(f, [first, second])
+        });
     }
 
     let stored: [(_, Layer); 3] = [

@@ -22,8 +22,10 @@ macro_rules! call {
     };
 }
 
+mod tensor_map;
 mod transfer;
 
+pub use tensor_map::{EncodedMaps, TensorMap};
 pub use transfer::{Event, Pinned};
 
 fn check(function: &str, status: CUresult) -> Result<()> {
@@ -86,6 +88,7 @@ pub fn device_count() -> Result<usize> {
 #[derive(Clone, Debug)]
 pub struct Card {
     device: sys::CUdevice,
+    pub ordinal: usize,
     pub name: String,
     /// Major and minor compute capability.
     pub capability: (u32, u32),
@@ -112,6 +115,7 @@ impl Card {
         let release = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default();
         Ok(Self {
             device,
+            ordinal,
             driver: format!("CUDA {}.{} {release}", version / 1000, version % 1000 / 10).trim().into(),
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
             capability: (
@@ -191,11 +195,18 @@ impl Stream {
 
     /// # Safety
     ///
-    /// `arguments` must have the layout of the kernel's one parameter, and describe memory that is valid for all that
-    /// the kernel does with it, whenever it runs.
-    pub unsafe fn launch<A: ?Sized>(&self, function: &Function, shape: LaunchShape, arguments: &A) -> Result<()> {
+    /// `arguments` must have the layout of the kernel's first parameter, and `maps` that of its second if it has one.
+    /// They must describe memory that is valid for all that the kernel does with it, whenever it runs.
+    pub unsafe fn launch<A: ?Sized>(
+        &self,
+        function: &Function,
+        shape: LaunchShape,
+        arguments: &A,
+        maps: &EncodedMaps,
+    ) -> Result<()> {
         let LaunchShape { grid: [x, y], threads, shared_bytes } = shape;
-        let mut parameters = [ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
+        let mut parameters =
+            [ptr::from_ref(arguments).cast::<c_void>(), maps.0.as_ptr().cast()].map(<*const _>::cast_mut);
         let (function, stream, parameters) = (function.handle.0, self.handle.0, parameters.as_mut_ptr());
         self.context.bind()?;
         // SAFETY: by this function's contract. The driver copies the arguments before it returns.

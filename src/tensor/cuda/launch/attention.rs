@@ -1,14 +1,46 @@
-//! Launches for `kernels/attention.cu` and `kernels/softmax.cu`.
+//! Launches for `kernels/attention*.cu` and `kernels/softmax.cu`.
 
 use std::f32::consts::LOG2_E;
 
-use super::{Launch, LaunchShape, Matrix};
+use super::{Family, Launch, LaunchShape, Matrix, Selection};
+use crate::tensor::cuda::{Instruction, native};
 use crate::tensor::op::{Attention, Softmax};
 use crate::tensor::{Address, Bindings};
 
 const QUERIES_PER_BLOCK: usize = 64;
 
-pub(super) fn attention(op: &Attention, at: &Bindings) -> Launch {
+impl Selection {
+    pub(super) fn attention(&self, op: &Attention, at: &Bindings) -> Launch {
+        /// Mirrors `kernels/include/native_attention.cuh`.
+        #[repr(C)]
+        struct NativeAttention {
+            out: Matrix,
+            keys: u32,
+            queries_per_key_head: u32,
+            scale_log2e: f32,
+        }
+        const SPAN: usize = 128;
+        let Some(instruction) = self.native_attention(op) else { return portable(op, at) };
+        let (module, queries) = match instruction {
+            Instruction::Wgmma => ("attention_sm90.cu", SPAN),
+            Instruction::Tcgen05 => ("attention_sm100.cu", 2 * SPAN),
+        };
+        let arguments = NativeAttention {
+            out: at.matrix(op.out),
+            keys: op.k.rows as u32,
+            queries_per_key_head: (op.q.cols / op.k.cols) as u32,
+            scale_log2e: op.scale * LOG2_E,
+        };
+        let tasks = op.q.rows.div_ceil(queries) * (op.q.cols / op.head_size);
+        let grid = [tasks.min(self.machine.multiprocessors) as u32, 1];
+        let shape = LaunchShape { grid, threads: native::THREADS, shared_bytes: native::SHARED_BYTES };
+        Launch::new(module, format!("attention_{}", instruction.name()), shape, arguments)
+            .native(Family::Attention, tasks, [op.q, op.k, op.v].map(|view| Some(at.map(view, SPAN))))
+            .issuing(4 * queries * op.k.rows.next_multiple_of(SPAN) * op.head_size)
+    }
+}
+
+fn portable(op: &Attention, at: &Bindings) -> Launch {
     #[repr(C)]
     struct Arguments {
         q_k_v_out: [Matrix; 4],

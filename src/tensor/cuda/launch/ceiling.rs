@@ -1,8 +1,8 @@
-//! The launch for `kernels/include/ceiling.cuh`.
+//! The launches for `kernels/include/ceiling.cuh` and `kernels/ceiling_native.cu`.
 
-use super::{Launch, LaunchShape};
+use super::{Family, Launch, LaunchShape, Selection};
 use crate::tensor::Address;
-use crate::tensor::cuda::Machine;
+use crate::tensor::cuda::{Machine, native};
 use crate::tensor::op::Precision;
 
 const THREADS: usize = 512;
@@ -13,8 +13,8 @@ impl Launch {
         machine.multiprocessors * THREADS * size_of::<u32>()
     }
 
-    /// A block for each SM, in which every warp issues eight MMAs a turn.
-    pub fn ceiling(machine: Machine, precision: Precision, turns: usize, sink: Address) -> Self {
+    /// A block for each SM, in which every warp issues eight MMAs a turn, or which multiplies a native tile's slice.
+    pub fn ceiling(selection: &Selection, precision: Precision, turns: usize, sink: Address) -> Self {
         #[repr(C)]
         struct Arguments {
             sink: Address,
@@ -25,8 +25,15 @@ impl Launch {
             Precision::Int8 => ("gemm_int8.cu", "ceiling_int8", 32),
             Precision::Fp8 => ("gemm_fp8.cu", "ceiling_fp8", 32),
         };
-        let shape = LaunchShape::blocks(machine.multiprocessors, THREADS as u32);
+        let (blocks, family) = (selection.machine.multiprocessors, Family::of(precision));
+        let arguments = Arguments { sink, turns: turns as u32 };
+        if selection.native.get(family).is_some() {
+            let shape = LaunchShape { shared_bytes: native::SHARED_BYTES, ..LaunchShape::blocks(blocks, 256) };
+            let launch = Self::new("ceiling_native.cu", format!("ceiling_native_{family}"), shape, arguments);
+            return launch.issuing(turns * 2 * 128 * 256 * 4 * depth);
+        }
+        let shape = LaunchShape::blocks(blocks, THREADS as u32);
         let mmas = THREADS / 32 * turns * 8;
-        Self::new(module, kernel, shape, Arguments { sink, turns: turns as u32 }).issuing(mmas * 2 * 16 * 8 * depth)
+        Self::new(module, kernel, shape, arguments).issuing(mmas * 2 * 16 * 8 * depth)
     }
 }

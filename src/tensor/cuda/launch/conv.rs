@@ -1,7 +1,7 @@
-//! Launches for `kernels/conv_tiled.cu` and `kernels/conv.cu`.
+//! Launches for `kernels/conv_tiled.cu`, `kernels/conv.cu` and `kernels/include/native_conv.cuh`.
 
-use super::{Launch, LaunchShape, Matrix, Selection, Tiling};
-use crate::tensor::cuda::ConvPath;
+use super::{Family, Launch, LaunchShape, Matrix, Selection, TensorMap, Tiling};
+use crate::tensor::cuda::{ConvPath, Instruction};
 use crate::tensor::op::{Conv, ConvKind, Tiles};
 use crate::tensor::{Address, Bindings};
 
@@ -21,6 +21,24 @@ struct FeatureConvolution {
 
 #[repr(C)]
 struct PixelConvolution(Convolution, Address);
+
+impl Convolution {
+    fn new(op: &Conv, at: &Bindings) -> Self {
+        Self {
+            image: at.matrix(op.x),
+            weights: at.matrix(op.weights),
+            height_width_window_stride: [op.height(), op.width, op.kind.window(), op.kind.stride()].map(|n| n as u32),
+            bias: at.address(op.bias),
+        }
+    }
+}
+
+impl FeatureConvolution {
+    fn new(op: &Conv, at: &Bindings) -> Self {
+        let views = [op.kind.residual(), Some(op.out), op.moments.map(|moments| moments.values)];
+        Self { conv: Convolution::new(op, at), residual_out_moments: views.map(|view| at.matrix_or_null(view)) }
+    }
+}
 
 /// The windows that a block of the tiled kernel takes, down and across.
 const PATCH: [usize; 2] = [8, 16];
@@ -69,12 +87,18 @@ fn patches(op: &Conv) -> Tiles {
 impl Selection {
     /// The tiles in which `op` can measure its output as it stores it, if it can.
     pub fn measured_tiles(&self, op: &Conv) -> Option<Tiles> {
-        Variant::of(op, self.paths.conv).filter(|_| op.out_channels().is_multiple_of(8)).map(|_| patches(op))
+        // A group of workers on sm_90 finishes half a patch at a time.
+        let rows = if self.native_conv(op) == Some(Instruction::Wgmma) { PATCH[0] / 2 } else { PATCH[0] };
+        let measures = Variant::of(op, self.paths.conv).is_some() && op.out_channels().is_multiple_of(8);
+        measures.then(|| Tiles { tile: [rows, PATCH[1]], ..patches(op) })
     }
 
     pub(super) fn conv(&self, op: &Conv, at: &Bindings) -> Launch {
         if let Some(moments) = op.moments {
             assert_eq!(Some(moments.tiles), self.measured_tiles(op), "the graph was made for another path");
+        }
+        if let Some(instruction) = self.native_conv(op) {
+            return self.native_conv_launch(op, instruction, at);
         }
         let is_picture = matches!(op.kind, ConvKind::Pixels);
         let (module, kernel, shape) = match Variant::of(op, self.paths.conv) {
@@ -85,17 +109,26 @@ impl Selection {
                 Tiling::SQUARE.launch_shape(op.kind.windows(op.x.rows), op.out_channels(), op.kind.parities()),
             ),
         };
-        let conv = Convolution {
-            image: at.matrix(op.x),
-            weights: at.matrix(op.weights),
-            height_width_window_stride: [op.height(), op.width, op.kind.window(), op.kind.stride()].map(|n| n as u32),
-            bias: at.address(op.bias),
-        };
-        if is_picture {
-            return Launch::new(module, kernel, shape, PixelConvolution(conv, at.address(op.out)));
+        match is_picture {
+            true => Launch::new(module, kernel, shape, PixelConvolution(Convolution::new(op, at), at.address(op.out))),
+            false => Launch::new(module, kernel, shape, FeatureConvolution::new(op, at)),
         }
-        let views = [op.kind.residual(), Some(op.out), op.moments.map(|moments| moments.values)];
-        let residual_out_moments = views.map(|view| at.matrix_or_null(view));
-        Launch::new(module, kernel, shape, FeatureConvolution { conv, residual_out_moments })
+    }
+
+    fn native_conv_launch(&self, op: &Conv, instruction: Instruction, at: &Bindings) -> Launch {
+        let (rows, cols, layers) =
+            (patches(op).in_a_layer() * PATCH[0] * PATCH[1], op.out_channels(), op.kind.parities());
+        let slices = op.kind.window().pow(2) * op.x.cols.div_ceil(64);
+        let tiling = (self.tiling.filter(|tiling| tiling.is_native()))
+            .unwrap_or_else(|| Tiling::best_native([rows, cols, layers], slices, self.machine));
+        let (kernel, tiles) = (format!("conv_{}_{tiling}", instruction.name()), layers * tiling.tiles(rows, cols));
+        let image =
+            TensorMap { rows: op.width, layers: op.height(), box_shape: [PATCH[1], PATCH[0]], ..at.map(op.x, 0) };
+        let shape = tiling.persistent_shape(tiles, self.machine);
+        Launch::new(instruction.products(), kernel, shape, FeatureConvolution::new(op, at)).native(
+            Family::Conv,
+            tiles,
+            [image, at.map(op.weights, 64)].map(Some),
+        )
     }
 }

@@ -1,7 +1,7 @@
 //! Launches for `kernels/gemm*.cu` and `kernels/qmatmul.cu`, and mirrors of the stages in `kernels/include/epilogue.cuh`.
 
-use super::{Launch, Matrix, Tiling};
-use crate::tensor::op::{Activation, Epilogue, Linear, Pairing};
+use super::{Family, Launch, Matrix, Selection, TensorMap, Tiling};
+use crate::tensor::op::{Activation, Epilogue, Linear, Op, Pairing};
 use crate::tensor::{Address, Bindings, DType, View};
 
 #[derive(Clone, Copy, Default)]
@@ -13,11 +13,14 @@ struct Factors {
 
 impl Factors {
     fn new(x: View, mut weights: impl Iterator<Item = View>, at: &Bindings) -> Self {
-        // The main loop counts in units of two bytes, whatever they hold.
-        let matrix =
-            |view: View| at.matrix(View { dtype: DType::BF16, cols: view.dtype.bytes(view.depth()) / 2, ..view });
+        let matrix = |view| at.matrix(in_pairs(view));
         Self { x: matrix(x), weights: std::array::from_fn(|_| weights.next().map(matrix).unwrap_or_default()) }
     }
+}
+
+/// Main loops count in units of two bytes, whatever they hold.
+fn in_pairs(view: View) -> View {
+    View { dtype: DType::BF16, cols: view.dtype.bytes(view.depth()) / 2, ..view }
 }
 
 #[derive(Clone, Copy)]
@@ -140,6 +143,52 @@ pub(super) fn dense(op: &Linear, tiling: Tiling, at: &Bindings) -> Launch {
     launch.issuing(tile_flop(op, tiling))
 }
 
+impl Selection {
+    /// One launch for a layer or a pair of them, if a native kernel takes them.
+    pub(super) fn native_layers(&self, parts: &[Op], rows: usize, at: &Bindings) -> Option<Launch> {
+        /// Mirrors `kernels/include/native_linear.cuh`.
+        #[repr(C)]
+        struct NativeLayers {
+            layers: [AnyLinear; 2],
+            ends: [u32; 2],
+        }
+        let layers = parts.iter().map(Op::as_linear).collect::<Option<Vec<_>>>()?;
+        let (first, last) = (layers[0], layers[layers.len() - 1]);
+        let is_taken = |layer: &&Linear| {
+            let has_format = |view: View| view.dtype == first.x.dtype;
+            has_format(layer.x)
+                && layer.weights.iter().all(|weight| has_format(weight.values))
+                && self.native_linear(layer, rows).is_some()
+        };
+        let instruction = self.native_linear(first, rows).filter(|_| layers.iter().all(is_taken))?;
+
+        let (family, tiling) = (Family::of(first.precision), self.tiling_for(first, rows));
+        let clusters = |layer: &&Linear| tiling.clusters(layer.x.rows, layer.weight_rows()) as u32;
+        let tiles = |layer: &&Linear| tiling.tiles(layer.x.rows, layer.weight_rows());
+        let arguments = NativeLayers {
+            layers: [first, last].map(|layer| AnyLinear::new(layer, at)),
+            ends: [clusters(&first), layers.iter().map(clusters).sum()],
+        };
+        let (kernel, all_tiles) =
+            (format!("linear_{}_{family}_{tiling}", instruction.name()), layers.iter().map(tiles).sum());
+        let launch =
+            Launch::new(instruction.products(), kernel, tiling.persistent_shape(all_tiles, self.machine), arguments);
+        let maps = [0, 1].map(|index| layers.get(index).map(|layer| layer_maps(layer, at)).unwrap_or_default());
+        let issued_flop = layers.iter().map(|layer| (tiles(layer) * tile_flop(layer, tiling)) as u64).sum();
+        Some(Launch { issued_flop, ..launch.native(family, all_tiles, maps.into_iter().flatten().flatten()) })
+    }
+}
+
+/// Of its base and its low-rank factors: the input, and then the stack.
+fn layer_maps(layer: &Linear, at: &Bindings) -> [[Option<TensorMap>; 4]; 2] {
+    let maps = |x: View, weights: &[View]| {
+        let weight = |part: usize| weights.get(part).map(|&view| at.map(in_pairs(view), 64));
+        [Some(at.map(in_pairs(x), 128)), weight(0), weight(1), weight(2)]
+    };
+    let base = maps(layer.x, &Vec::from_iter(layer.weights.iter().map(|weight| weight.values)));
+    [base, layer.low_rank.as_ref().map(|low| maps(low.x, &low.up)).unwrap_or_default()]
+}
+
 /// A layer with packed weights, on the tiling that [`Tiling::decoding`] gave for it.
 pub(super) fn decoding(op: &Linear, tiling: Tiling, at: &Bindings) -> Launch {
     #[derive(Clone, Copy)]
@@ -155,7 +204,7 @@ pub(super) fn decoding(op: &Linear, tiling: Tiling, at: &Bindings) -> Launch {
     Launch::pair("qmatmul.cu", kernel, shape, arguments).issuing(tile_flop(op, tiling))
 }
 
-/// No tiling has slices of K longer than 64.
+/// No tiling has slices of K longer than 64 values of BF16.
 fn tile_flop(op: &Linear, tiling: Tiling) -> usize {
     let depths = [op.x.depth(), op.low_rank.as_ref().map_or(0, |low| low.x.cols)];
     2 * tiling.rows * tiling.cols * depths.map(|depth| depth.next_multiple_of(64)).iter().sum::<usize>()

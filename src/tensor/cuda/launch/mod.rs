@@ -1,4 +1,5 @@
-//! Turns operations into kernel launches: a name, a grid, and a struct that mirrors the kernel's one parameter.
+//! Turns operations into kernel launches: a name, a grid, and a struct that mirrors the kernel's parameter. A
+//! native kernel has a second, which is an array of tensor maps.
 //!
 //! Nothing here calls the driver, so the kernels that a model needs can be listed without a GPU.
 
@@ -12,9 +13,10 @@ mod pointwise;
 
 use std::any::Any;
 
-use super::driver::LaunchShape;
-use super::{Selection, Tiling};
+use super::driver::{LaunchShape, TensorMap};
+use super::{Family, Selection, Tiling};
 use crate::tensor::op::Op;
+use crate::tensor::view::ROW_ALIGNMENT;
 use crate::tensor::{Address, Bindings, View};
 
 impl Selection {
@@ -34,6 +36,9 @@ impl Selection {
         op.check();
         // A pair's tiles share the same waves, so one tiling is chosen for both.
         let rows = op.rows();
+        if let Some(both) = self.native_layers(op.parts(), rows, at) {
+            return vec![both];
+        }
         let mut launches = Vec::from_iter(op.parts().iter().flat_map(|part| self.alone(part, rows, at)));
         if matches!(op, Op::Pair(_)) && matches!(&launches[..], [first, second] if first.can_join(second)) {
             let second = launches.remove(1);
@@ -45,12 +50,13 @@ impl Selection {
     fn alone(&self, op: &Op, rows: usize, at: &Bindings) -> Vec<Launch> {
         match op {
             Op::Pair(_) => unreachable!("pairs do not nest"),
-            Op::Linear(op) => vec![match Tiling::decoding(op) {
-                Some(tiling) => linear::decoding(op, tiling, at),
-                None => linear::dense(op, self.tiling_for(op, rows), at),
+            Op::Linear(layer) => vec![match Tiling::decoding(layer) {
+                Some(tiling) => linear::decoding(layer, tiling, at),
+                None => (self.native_layers(op.parts(), rows, at))
+                    .unwrap_or_else(|| linear::dense(layer, self.tiling_for(layer, rows), at)),
             }],
             Op::Conv(op) => vec![self.conv(op, at)],
-            Op::Attention(op) => vec![attention::attention(op, at)],
+            Op::Attention(op) => vec![self.attention(op, at)],
             Op::Softmax(op) => vec![attention::softmax(op, at)],
             Op::RowNorm(op) => vec![norm::row_norm(op, at)],
             Op::GroupNorm(op) => group_norm::group_norm(op, at),
@@ -71,11 +77,16 @@ impl Selection {
 pub struct Launch {
     pub module: &'static str,
     pub kernel: String,
+    /// If it is a native kernel.
+    pub family: Option<Family>,
     pub shape: LaunchShape,
+    /// One for each block, unless blocks stay for more.
+    pub tiles: usize,
     /// The work of its MMAs, with the padding of its tiles. Convolutions do not count theirs.
     pub issued_flop: u64,
     /// A `#[repr(C)]` struct.
     pub arguments: Box<dyn Any>,
+    pub(super) maps: Vec<Option<TensorMap>>,
     /// If the arguments are a [`Pair`] that may have a second problem: takes that from another launch's.
     join: Option<Join>,
 }
@@ -91,11 +102,16 @@ struct Pair<P> {
 
 impl Launch {
     fn new(module: &'static str, kernel: impl Into<String>, shape: LaunchShape, arguments: impl Any) -> Self {
-        Self { module, kernel: kernel.into(), shape, issued_flop: 0, arguments: Box::new(arguments), join: None }
+        let (kernel, arguments, tiles) = (kernel.into(), Box::new(arguments), (shape.grid[0] * shape.grid[1]) as usize);
+        Self { module, kernel, family: None, shape, tiles, issued_flop: 0, arguments, maps: vec![], join: None }
     }
 
-    fn issuing(self, flop_per_block: usize) -> Self {
-        Self { issued_flop: (self.blocks() * flop_per_block) as u64, ..self }
+    fn native(self, family: Family, tiles: usize, maps: impl IntoIterator<Item = Option<TensorMap>>) -> Self {
+        Self { family: Some(family), tiles, maps: maps.into_iter().collect(), ..self }
+    }
+
+    fn issuing(self, flop_per_tile: usize) -> Self {
+        Self { issued_flop: (self.tiles * flop_per_tile) as u64, ..self }
     }
 
     pub fn blocks(&self) -> usize {
@@ -121,6 +137,7 @@ impl Launch {
     fn join(&mut self, second: Self) {
         self.join.take().expect("it can join")(&mut *self.arguments, &*second.arguments);
         self.shape.grid[0] += second.shape.grid[0];
+        self.tiles += second.tiles;
         self.issued_flop += second.issued_flop;
     }
 }
@@ -152,6 +169,13 @@ impl Bindings {
     fn matrix(&self, view: View) -> Matrix {
         let stride = view.pitch / view.dtype.bytes(1);
         Matrix { data: self.address(view), rows: view.rows as u32, cols: view.cols as u32, stride: stride as u32 }
+    }
+
+    /// Of a BF16 matrix, in boxes of so many rows.
+    fn map(&self, view: View, box_rows: usize) -> TensorMap {
+        // A lone row may have any pitch, and a map may not.
+        let (address, pitch) = (self.address(view), view.pitch.next_multiple_of(ROW_ALIGNMENT));
+        TensorMap { address, cols: view.cols, rows: view.rows, layers: 1, pitch, box_shape: [box_rows, 1] }
     }
 
     fn matrix_or_null(&self, view: Option<View>) -> Matrix {

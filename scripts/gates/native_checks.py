@@ -1,0 +1,84 @@
+"""The gates on kernels that use wgmma or tcgen05, whose loads, MMAs and epilogue are not one thread's work."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from .findings import Check, Rule, at_least, at_most
+from .flow import Loop
+from .kernel import Family, Kernel
+from .sass import WARP, Instruction
+from .tools import Unmeasurable
+
+NONE = at_most(0)
+
+# By the instruction, and then by the format in a kernel's name.
+OPCODES = {
+    "wgmma": {"bf16": "HGMMA", "int8": "IGMMA", "fp8": "QGMMA"},
+    "tcgen05": {"bf16": "UTCHMMA", "int8": "UTCIMMA", "fp8": "UTCQMMA"},
+}
+STRIP_VALUES = 64  # of a thread
+
+
+def checks(k: Kernel) -> Iterator[Check]:
+    opcodes, loop = OPCODES[str(k.native_instruction)], k.main_loop
+    own = next((opcode for name, opcode in opcodes.items() if f"_{name}_" in k.name), opcodes["bf16"])
+
+    def count(code: Sequence[Instruction], counts: Callable[[Instruction], bool]) -> Callable[[], float]:
+        return lambda: sum(map(counts, code))
+
+    yield Rule(2, "resident warps", at_least(8)), lambda: k.resident_blocks * k.threads // WARP
+    yield Rule(3, "ways of the worst conflict", at_most(2)), lambda: max(run.worst_conflict for run in k.launches)
+    yield Rule(7, "other global loads in the loop", NONE), count(loop.body, lambda op: op.loads_global)
+    yield Rule(7, "TMA loads, native", at_least(2)), count(k.code, lambda op: op.is_tma_load)
+    yield Rule(8, "calls, divisions and FP64 in the loop", NONE), count(loop.body, lambda op: op.is_slow)
+    yield Rule(8, "emulated MMAs in the loop", NONE), count(loop.mmas, lambda op: op.name != own)
+    if k.family is not Family.ATTENTION:
+        yield Rule(12, "epilogue instructions per accumulator", at_most(20)), lambda: epilogue_per_accumulator(k)
+
+    yield Rule(13, "warnings from ptxas", NONE), lambda: len(k.warnings)
+    yield Rule(13, "USETMAXREG", at_least(2)), count(k.code, lambda op: op.name == "USETMAXREG")
+    yield Rule(13, "barrier waits that cannot trap", NONE), lambda: _unbounded_waits(k)
+    if k.native_instruction == "wgmma":
+        yield Rule(13, "N of a wgmma", at_least(128)), lambda: min(map(_width, loop.mmas))
+        yield Rule(13, "wgmma for each wait", at_least(4)), lambda: len(loop.mmas) / _waits(loop.turn)
+
+
+def epilogue_per_accumulator(k: Kernel) -> float:
+    """The longest way through the loop over strips, but for tiles that overhang, which have loops of their own."""
+    flow = k.flow
+    stores = {at for at, op in enumerate(k.code) if op.stores_global}
+    strips = min((loop for loop in flow.loops if stores <= loop.body), key=lambda loop: len(loop.body), default=None)
+    if not strips:
+        raise Unmeasurable("no loop holds all the stores")
+    inner = [loop.body for loop in flow.loops if loop.body < strips.body]
+    path = flow.longest_path([strips.head], strips.latches, strips.body.difference(*inner))
+    if not stores.intersection(path):
+        raise Unmeasurable("the longest way through the epilogue stores nothing")
+    return sum(k.code[at].name != "NOP" for at in path) / STRIP_VALUES
+
+
+def _width(op: Instruction) -> int:
+    shape = re.search(r"\.64x(\d+)x", op.opcode)
+    if not shape:
+        raise Unmeasurable(f"the shape of {op.opcode} is unknown")
+    return int(shape[1])
+
+
+def _waits(turn: Sequence[Instruction]) -> int:
+    """When ptxas serialises wgmma, it waits after each."""
+    waits = sum(op.opcode.startswith("WARPGROUP.DEPBAR") for op in turn)
+    if not waits:
+        raise Unmeasurable("the main loop never waits for its MMAs")
+    return waits
+
+
+def _unbounded_waits(k: Kernel) -> int:
+    def may_trap(loop: Loop) -> bool:
+        reached = {*loop.body, *(k.code[at].target or at for at in loop.body)}
+        return any(k.code[at].opcode == "BPT.TRAP" for at in reached)
+
+    innermost = [loop for loop in k.flow.loops if not any(other.body < loop.body for other in k.flow.loops)]
+    waits = [loop for loop in innermost if any("TRYWAIT" in k.code[at].modifiers for at in loop.body)]
+    if not waits:
+        raise Unmeasurable("no loop waits for a barrier")
+    return sum(not may_trap(loop) for loop in waits)

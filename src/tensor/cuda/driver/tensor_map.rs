@@ -1,0 +1,58 @@
+//! Descriptions of BF16 tensors for the copy engine (TMA).
+
+use std::ptr;
+
+use cudarc::driver::sys;
+
+use super::{Context, check};
+use crate::Result;
+use crate::tensor::Address;
+
+/// The values in a row of any box, which fill one span of the 128-byte swizzle.
+const BOX_COLS: u32 = 64;
+
+/// Layers of a matrix, one right after another. What lies outside it reads as zero.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMap {
+    pub address: Address,
+    pub cols: usize,
+    pub rows: usize,
+    pub layers: usize,
+    /// Bytes from one row to the next.
+    pub pitch: usize,
+    /// The rows and layers of what one copy takes.
+    pub box_shape: [usize; 2],
+}
+
+/// An array of maps as a kernel takes it. Those that it does not use are zeros.
+pub struct EncodedMaps(pub(super) Vec<sys::CUtensorMap>);
+
+impl Context {
+    pub fn encode(&self, maps: &[Option<TensorMap>]) -> Result<EncodedMaps> {
+        let mut encoded = vec![sys::CUtensorMap { opaque: [0; 16] }; maps.len()];
+        for (to, map) in encoded.iter_mut().zip(maps).filter_map(|(to, map)| Some((to, map.as_ref()?))) {
+            let sizes = [map.cols, map.rows, map.layers].map(|size| size as u64);
+            let strides = [map.pitch, map.pitch * map.rows].map(|stride| stride as u64);
+            let box_shape = [BOX_COLS, map.box_shape[0] as u32, map.box_shape[1] as u32];
+            self.bind()?;
+            // SAFETY: the arrays are live, and as long as a rank of three calls for. The address is only recorded.
+            unsafe {
+                call!(cuTensorMapEncodeTiled(
+                    to,
+                    sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                    3,
+                    ptr::without_provenance_mut(map.address as usize),
+                    sizes.as_ptr(),
+                    strides.as_ptr(),
+                    box_shape.as_ptr(),
+                    [1; 3].as_ptr(),
+                    sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                    sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                ))?;
+            }
+        }
+        Ok(EncodedMaps(encoded))
+    }
+}

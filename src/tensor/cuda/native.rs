@@ -1,0 +1,92 @@
+//! The kernels that use the tensor cores of sm_90 and sm_100 through their own instructions, and which of them may run.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Target;
+use crate::tensor::op::Precision;
+
+/// Mirrors `kernels/include/roles.cuh`.
+pub(super) const THREADS: u32 = 384;
+pub(super) const SHARED_BYTES: u32 = 227 << 10;
+
+/// The MMA that reaches a card's peak where `mma.sync` does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Instruction {
+    Wgmma,
+    Tcgen05,
+}
+
+impl Instruction {
+    pub fn of(card: Target) -> Option<Self> {
+        [Self::Wgmma, Self::Tcgen05].into_iter().find(|instruction| card.arch(instruction.products()).is_some())
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Wgmma => "wgmma",
+            Self::Tcgen05 => "tcgen05",
+        }
+    }
+
+    /// The module with linear layers and convolutions.
+    pub(super) fn products(self) -> &'static str {
+        match self {
+            Self::Wgmma => "gemm_sm90.cu",
+            Self::Tcgen05 => "gemm_sm100.cu",
+        }
+    }
+}
+
+/// Kernels that pass or fail the self-check together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Family {
+    Bf16,
+    Int8,
+    Fp8,
+    Conv,
+    Attention,
+}
+
+impl Family {
+    pub const ALL: [Self; 5] = [Self::Bf16, Self::Int8, Self::Fp8, Self::Conv, Self::Attention];
+
+    /// That of linear layers.
+    pub fn of(precision: Precision) -> Self {
+        match precision {
+            Precision::Exact => Self::Bf16,
+            Precision::Int8 => Self::Int8,
+            Precision::Fp8 => Self::Fp8,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        ["bf16", "int8", "fp8", "conv", "attention"][self as usize]
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The families that may run, each with its instruction. The default is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Native([Option<Instruction>; Family::ALL.len()]);
+
+impl Native {
+    pub fn all(instruction: Option<Instruction>) -> Self {
+        Self([instruction; Family::ALL.len()])
+    }
+
+    pub fn get(self, family: Family) -> Option<Instruction> {
+        self.0[family as usize]
+    }
+
+    pub fn filter(self, keep: impl Fn(Family) -> bool) -> Self {
+        Self(Family::ALL.map(|family| self.get(family).filter(|_| keep(family))))
+    }
+}

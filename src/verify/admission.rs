@@ -1,0 +1,141 @@
+//! Lets a family of native kernels run only once it has passed its cases on this card.
+//!
+//! A mistake in one ends in a trap, which takes its whole CUDA context with it. So the cases run in a child process.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use super::examination::{Finding, Verdict};
+use crate::tensor::Device;
+use crate::tensor::cuda::{CompilerOptions, Cuda, Family, Gpu, Native, Selection};
+use crate::{Error, Result, Switch};
+
+/// The subcommand that a child runs.
+pub const COMMAND: &str = "check-native";
+const RECORD: &str = "native";
+/// The cases take seconds, but a child with no cache may have to compile every kernel first.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+type Verdicts = BTreeMap<Family, Verdict>;
+
+pub struct Admission<'a> {
+    pub native: Switch,
+    pub self_check: Switch,
+    /// A `fluxcore` program of this build.
+    pub checker: Option<&'a Path>,
+    pub compiler: &'a CompilerOptions,
+}
+
+impl Admission<'_> {
+    /// Opens the card, with the native kernels that may run on it.
+    pub fn open(&self, card: &Gpu) -> Result<Cuda> {
+        let mut gpu = card.open(self.compiler)?;
+        let Some(instruction) = gpu.selection().machine.native.filter(|_| self.native != Switch::Off) else {
+            return Ok(gpu);
+        };
+        let mut verdicts: Verdicts = match (self.native, self.self_check) {
+            (Switch::On, Switch::Off) => Family::ALL.map(|family| (family, Verdict::Passed)).into(),
+            (_, Switch::On) => Verdicts::new(),
+            _ => gpu.records().read(RECORD),
+        };
+        let mut obstacle = "--self-check is 0".to_owned();
+        if verdicts.len() < Family::ALL.len() && self.self_check != Switch::Off {
+            log::info!(
+                "checking the {} kernels against the CPU, before their first use on this card",
+                instruction.name()
+            );
+            // A card in exclusive mode lets only one process have a context.
+            let build = gpu.records().build().to_owned();
+            drop(gpu);
+            obstacle = self.complete(&mut verdicts, card, &build).err().unwrap_or_default();
+            gpu = card.open(self.compiler)?;
+            if !verdicts.is_empty()
+                && let Err(error) = gpu.records().write(RECORD, &verdicts)
+            {
+                log::warn!("the check will run again next time: {error}");
+            }
+        }
+
+        if let Some(reasons) = reasons(&verdicts, &obstacle) {
+            let problem = format!("on {}, the {} kernels for {reasons}", gpu.name(), instruction.name());
+            if self.native == Switch::On {
+                return Err(Error::device(problem).and("Leave out --native-kernels 1 to use mma.sync instead"));
+            }
+            log::warn!("{problem}. That work uses mma.sync, which is slower; --self-check 1 checks again");
+        }
+        let native = Native::all(Some(instruction)).filter(|family| verdicts.get(&family) == Some(&Verdict::Passed));
+        Ok(gpu.with(Selection { native, ..gpu.selection().clone() }))
+    }
+
+    /// Starts children until each family has a verdict, or says why one could not be had.
+    fn complete(&self, verdicts: &mut Verdicts, card: &Gpu, build: &str) -> Result<(), String> {
+        let checker = self.checker.ok_or("KernelOptions::checker names no program")?;
+        loop {
+            let open = Vec::from_iter(Family::ALL.into_iter().filter(|family| !verdicts.contains_key(family)));
+            if open.is_empty() {
+                return Ok(());
+            }
+            let known = verdicts.len();
+            let output = self.run(checker, card, &open).map_err(|error| format!("{}: {error}", checker.display()))?;
+            let mut findings = output.stdout.split(|&byte| byte == b'\n').flat_map(serde_json::from_slice);
+            if matches!(findings.next(), Some(Finding::Build(theirs)) if theirs != build) {
+                return Err(format!("{} is another build of fluxcore", checker.display()));
+            }
+            verdicts.extend(findings.filter_map(|finding| match finding {
+                Finding::Verdict(family, verdict) => Some((family, verdict)),
+                Finding::Build(_) => None,
+            }));
+            if !output.status.success() || verdicts.len() == known {
+                let complaint = String::from_utf8_lossy(&output.stderr);
+                let last_words = complaint.lines().last().map(|line| format!(" and said: {line}")).unwrap_or_default();
+                return Err(format!("{} ended with {}{last_words}", checker.display(), output.status));
+            }
+        }
+    }
+
+    fn run(&self, checker: &Path, card: &Gpu, families: &[Family]) -> io::Result<Output> {
+        let CompilerOptions { cache_dir, nvrtc, jit, fetch } = self.compiler;
+        let mut command = Command::new(checker);
+        command.args([COMMAND, "--quiet", "--device", &format!("cuda:{}", card.ordinal())]);
+        command.args(families.iter().map(|family| family.name()));
+        command.args(jit.then_some("--jit")).args((!fetch).then_some("--offline"));
+        if let Some(nvrtc) = nvrtc {
+            command.arg("--nvrtc").arg(nvrtc);
+        }
+        // Where nothing is to be kept, the child must not fall back on the usual folder.
+        let passing = cache_dir.is_none().then(tempfile::tempdir).transpose()?;
+        command.arg("--cache-dir").args(cache_dir.as_deref().or(passing.as_ref().map(|folder| folder.path())));
+        // These flags are all its settings.
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FLUXCORE_")) {
+            command.env_remove(name);
+        }
+        finish(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?)
+    }
+}
+
+/// Its few lines fit in the pipes.
+fn finish(mut child: Child) -> io::Result<Output> {
+    let start = Instant::now();
+    while child.try_wait()?.is_none() {
+        if start.elapsed() > PATIENCE {
+            child.kill()?;
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    child.wait_with_output()
+}
+
+/// Why some families may not run, if any may not.
+fn reasons(verdicts: &Verdicts, obstacle: &str) -> Option<String> {
+    let failures = verdicts.iter().filter_map(|(family, verdict)| match verdict {
+        Verdict::Passed => None,
+        Verdict::Failed(cause) => Some(format!("{family} failed the self-check ({cause})")),
+    });
+    let open =
+        Vec::from_iter(Family::ALL.into_iter().filter(|family| !verdicts.contains_key(family)).map(Family::name));
+    let unchecked = (!open.is_empty()).then(|| format!("{} are unchecked, because {obstacle}", open.join(", ")));
+    Some(Vec::from_iter(failures.chain(unchecked)).join(", and those for ")).filter(|text| !text.is_empty())
+}

@@ -1,0 +1,60 @@
+//! The child's side of the check of native kernels: it runs their cases, and says how each family did.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Spacing, cases};
+use crate::tensor::cuda::{Cuda, Family, Native, Selection};
+use crate::{Error, ErrorKind, Result};
+
+/// Enough for both the narrow grid and the card's own.
+const ROUNDS: u64 = 2;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Passed,
+    Failed(String),
+}
+
+/// A line of the child's output, as JSON.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Finding {
+    /// Comes first: the card is open, with this build of the kernels.
+    Build(String),
+    Verdict(Family, Verdict),
+}
+
+/// Takes the families in order, and stops at one that fails, since a trap leaves the context unusable. An error is no
+/// verdict.
+pub fn examine(gpu: &Cuda, families: &[Family], mut say: impl FnMut(Finding) -> Result<()>) -> Result<()> {
+    say(Finding::Build(gpu.records().build().into()))?;
+    for &family in families {
+        match check(gpu, family) {
+            Ok(()) => say(Finding::Verdict(family, Verdict::Passed))?,
+            Err(error) if error.kind() != ErrorKind::Device => return Err(error),
+            Err(error) => return say(Finding::Verdict(family, Verdict::Failed(error.to_string()))),
+        }
+    }
+    Ok(())
+}
+
+fn check(gpu: &Cuda, family: Family) -> Result<()> {
+    let machine = gpu.selection().machine;
+    if machine.native.is_none() {
+        return Err(Error::request(format_args!("{} has no native kernels", gpu.capability())));
+    }
+    let card = Selection { native: Native::all(machine.native).filter(|own| own == family), ..Selection::new(machine) };
+    for case in cases() {
+        for seed in 0..ROUNDS {
+            let mut variants = case.variants(&card, seed, Spacing::Near);
+            variants.retain(|variant| variant.family().is_some());
+            if variants.is_empty() {
+                break;
+            }
+            let blame = |cause: Error| Error::new(cause.kind(), format_args!("in the case `{}`, {cause}", case.name));
+            case.check(gpu, seed, variants).map_err(blame)?;
+        }
+    }
+    Ok(())
+}
