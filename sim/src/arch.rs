@@ -5,6 +5,9 @@ use std::fmt;
 pub(crate) const MAX_BLOCK_THREADS: u32 = 1024;
 pub(crate) const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub(crate) const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+/// The portable limit.
+pub(crate) const MAX_CLUSTER_BLOCKS: u32 = 8;
+pub(crate) const MAX_BLOCKS_PER_SM: u32 = 32;
 pub(crate) const REGISTERS_PER_SM: u32 = 65536;
 /// Shared memory that a block may use without `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
 pub(crate) const DEFAULT_SHARED_BYTES: u32 = 48 << 10;

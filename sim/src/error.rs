@@ -55,6 +55,7 @@ codes! {
     CaptureImplicit = 906, c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT", c"the legacy stream would depend on a capture";
     CapturedEvent = 907, c"CUDA_ERROR_CAPTURED_EVENT", c"the event was last recorded in a capturing stream";
     CaptureWrongThread = 908, c"CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD", c"capture was begun by another thread";
+    InvalidClusterSize = 912, c"CUDA_ERROR_INVALID_CLUSTER_SIZE", c"the cluster is misconfigured";
     Unknown = 999, c"CUDA_ERROR_UNKNOWN", c"unknown error";
 }
 

@@ -26,5 +26,5 @@ mod ptx;
 pub use arch::{Arch, Device};
 pub use driver::{CaptureMode, Context, Handle, LaunchShape};
 pub use error::{Code, Error, Result};
-pub use exec::Defect;
+pub use exec::{Defect, Rules, TiledTensor};
 pub use minifloat::Format;

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::Value;
-use simgpu::{Format, LaunchShape};
+use simgpu::{Format, LaunchShape, TiledTensor};
 
 use crate::card::{Card, Installed, Simulated};
 
@@ -28,9 +28,6 @@ pub fn run(folder: &Path, on_driver: bool) -> Result<Verdict> {
     } else {
         Box::new(Simulated::new(target)?)
     };
-    if case.get("cluster").is_some() && triple(&case, "cluster")? != [1, 1, 1] {
-        return Err("clusters are not implemented".into());
-    }
 
     let mut addresses = HashMap::new();
     for buffer in list(&case, "buffers")? {
@@ -42,9 +39,11 @@ pub fn run(folder: &Path, on_driver: bool) -> Result<Verdict> {
     }
 
     let dynamic_shared_bytes = number(&case, "dynamic_shared_bytes")?.try_into()?;
-    let shape = LaunchShape { grid: triple(&case, "grid")?, block: triple(&case, "block")?, dynamic_shared_bytes };
-    let arguments =
-        list(&case, "params")?.iter().map(|param| argument(param, &addresses)).collect::<Result<Vec<_>>>()?;
+    let cluster = case.get("cluster").map(|_| triple(&case, "cluster")).transpose()?.filter(|&size| size != [1; 3]);
+    let shape =
+        LaunchShape { grid: triple(&case, "grid")?, block: triple(&case, "block")?, cluster, dynamic_shared_bytes };
+    let arguments = list(&case, "params")?.iter().map(|param| argument(param, &addresses, &*gpu));
+    let arguments = arguments.collect::<Result<Vec<_>>>()?;
     let arguments: Vec<_> = arguments.iter().map(Vec::as_slice).collect();
     gpu.run(&read("kernel.ptx")?, text(&case, "entry")?, shape, &arguments)?;
 
@@ -58,14 +57,32 @@ pub fn run(folder: &Path, on_driver: bool) -> Result<Verdict> {
     Ok(Verdict::Passed)
 }
 
-fn argument(param: &Value, addresses: &HashMap<&str, u64>) -> Result<Vec<u8>> {
+fn argument(param: &Value, addresses: &HashMap<&str, u64>, gpu: &dyn Card) -> Result<Vec<u8>> {
+    let address = |name| addresses.get(name).copied().ok_or(format!("there is no buffer {name}"));
     Ok(match (text(param, "type")?, param["buffer"].as_str()) {
         ("ptr", None) => 0u64.to_le_bytes().into(),
-        ("ptr", Some(name)) => addresses.get(name).ok_or(format!("there is no buffer {name}"))?.to_le_bytes().into(),
+        ("ptr", Some(name)) => address(name)?.to_le_bytes().into(),
+        ("tensormap", Some(name)) => gpu.tensor_map(&tensor(param, address(name)?)?)?.into(),
         ("u32", _) => u32::try_from(number(param, "value")?)?.to_le_bytes().into(),
         ("u64", _) => number(param, "value")?.to_le_bytes().into(),
         ("f32", _) => (real(param, "value")? as f32).to_le_bytes().into(),
         (other, _) => return Err(format!("{other} parameters are not implemented").into()),
+    })
+}
+
+fn tensor(param: &Value, address: u64) -> Result<TiledTensor> {
+    let choice = |key| -> Result<u32> { Ok(number(param, key)?.try_into()?) };
+    Ok(TiledTensor {
+        data_type: choice("data_type")?,
+        address,
+        sizes: numbers(param, "global_dim")?,
+        strides: numbers(param, "global_strides")?,
+        box_sizes: numbers(param, "box_dim")?,
+        element_strides: numbers(param, "element_strides")?,
+        interleave: choice("interleave")?,
+        swizzle: choice("swizzle")?,
+        l2_promotion: choice("l2_promotion")?,
+        oob_fill: choice("oob_fill")?,
     })
 }
 
@@ -118,6 +135,10 @@ fn real(object: &Value, key: &str) -> Result<f64> {
 
 fn list<'a>(object: &'a Value, key: &str) -> Result<&'a Vec<Value>> {
     field(object, key, Value::as_array)
+}
+
+fn numbers<T: TryFrom<u64>>(object: &Value, key: &str) -> Result<Vec<T>> {
+    field(object, key, |value| value.as_array()?.iter().map(|item| item.as_u64()?.try_into().ok()).collect())
 }
 
 fn triple(object: &Value, key: &str) -> Result<[u32; 3]> {

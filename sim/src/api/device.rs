@@ -130,6 +130,7 @@ fn device_attribute(&Device { arch, multiprocessors, .. }: &Device, attribute: u
         81 => arch.shared_per_sm,                          // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
         97 => arch.shared_per_block,                       // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         111 => arch.shared_per_sm - arch.shared_per_block, // RESERVED_SHARED_MEMORY_PER_BLOCK
+        120 | 127 => (arch.sm >= 90).into(),               // CLUSTER_LAUNCH, TENSOR_MAP_ACCESS_SUPPORTED
         _ => return unsupported(format!("device attribute {attribute}")),
     })
 }

@@ -10,9 +10,11 @@
 
 mod calls;
 mod device;
+mod launch;
 mod memory;
 mod module;
 mod stream;
+mod tensor_map;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,11 +1,11 @@
-//! Modules, functions and launches.
+//! Modules and their functions.
 
 use std::ffi::{CStr, c_char};
 use std::slice;
 
 use super::{Out, export, null_pointer, put, unsupported};
 use crate::cubin;
-use crate::driver::{Handle, LaunchShape};
+use crate::driver::Handle;
 use crate::error::{Code, Result, ensure};
 
 // `CU_FUNC_ATTRIBUTE_*`
@@ -55,32 +55,6 @@ export! {
             }
             _ => unsupported(format!("setting function attribute {attribute}")),
         }
-    }
-
-    fn cuLaunchKernel(
-        driver,
-        function: Handle,
-        grid_x: u32, grid_y: u32, grid_z: u32,
-        block_x: u32, block_y: u32, block_z: u32,
-        dynamic_shared_bytes: u32,
-        stream: Handle,
-        parameters: *const *const u8,
-        extra: *const *const u8,
-    ) {
-        if !extra.is_null() {
-            return unsupported("passing parameters through `extra`".into());
-        }
-        let context = driver.current()?;
-        let mut arguments = Vec::new();
-        for (index, bytes) in context.parameter_sizes(function)?.into_iter().enumerate() {
-            // SAFETY: the caller passes one pointer for each of the kernel's parameters.
-            let pointer = (!parameters.is_null()).then(|| unsafe { parameters.add(index).read() });
-            let pointer = pointer.filter(|pointer| !pointer.is_null()).ok_or_else(null_pointer)?;
-            // SAFETY: each points to a value of its parameter's size.
-            arguments.push(unsafe { slice::from_raw_parts(pointer, bytes) });
-        }
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        context.launch(function, LaunchShape { grid, block, dynamic_shared_bytes }, &arguments, stream)
     }
 }
 

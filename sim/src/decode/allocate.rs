@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
-use crate::exec::{Preset, Reg};
+use crate::exec::{Preset, Reg, Slot};
 
 /// Identifies a virtual register. Both passes number them alike.
 #[derive(Clone, Copy)]
@@ -15,6 +15,9 @@ pub struct Virtual(usize);
 #[derive(Default)]
 pub struct Rows {
     of_virtual: Vec<u32>,
+    /// Of the registers that are ever lent to an asynchronous instruction.
+    slot_of_virtual: Vec<Option<Slot>>,
+    pub slots: u32,
     pub presets: u32,
     pub total: u32,
 }
@@ -27,6 +30,7 @@ struct Usage {
     /// It is always written before it is read, with no label between, so no loop can carry its value.
     transient: bool,
     read: bool,
+    lent: bool,
 }
 
 #[derive(Default)]
@@ -35,6 +39,8 @@ pub struct VirtualRegisters {
     usage: Vec<Usage>,
     presets: HashMap<(Preset, bool), Virtual>,
     watched: Vec<Virtual>,
+    /// What the current instruction has named so far.
+    mentioned: Vec<Virtual>,
     position: usize,
     last_label: usize,
 }
@@ -53,7 +59,7 @@ impl VirtualRegisters {
     }
 
     pub fn create(&mut self, bits: u32) -> Virtual {
-        self.usage.push(Usage { bits, is_preset: false, span: None, transient: false, read: false });
+        self.usage.push(Usage { bits, is_preset: false, span: None, transient: false, read: false, lent: false });
         Virtual(self.usage.len() - 1)
     }
 
@@ -97,7 +103,19 @@ impl VirtualRegisters {
         self.watched.iter().any(|register| self.usage[register.0].read)
     }
 
+    /// The slots of the registers that have been named since the last call.
+    pub fn take_slots(&mut self) -> Vec<Slot> {
+        self.mentioned.drain(..).filter_map(|register| *self.rows.slot_of_virtual.get(register.0)?).collect()
+    }
+
+    /// The same, for registers that the current instruction borrows.
+    pub fn lend_slots(&mut self) -> Vec<Slot> {
+        self.mentioned.iter().for_each(|register| self.usage[register.0].lent = true);
+        self.take_slots()
+    }
+
     fn mention(&mut self, register: Virtual) -> Reg {
+        self.mentioned.push(register);
         let usage = &mut self.usage[register.0];
         let first = usage.span.map_or(self.position, |(first, _)| first);
         usage.span = Some((first, self.position));
@@ -114,7 +132,11 @@ impl VirtualRegisters {
     /// Wide and narrow registers never share rows, because they lay their lanes out differently, and lanes on
     /// different paths hold different registers at the same time.
     pub fn allocate(&self, backward_branches: &[(usize, usize)]) -> Rows {
-        let mut rows = Rows { of_virtual: vec![0; self.usage.len()], presets: 0, total: 0 };
+        let mut rows = Rows { of_virtual: vec![0; self.usage.len()], ..Rows::default() };
+        for usage in &self.usage {
+            rows.slot_of_virtual.push(usage.lent.then_some(Slot(rows.slots)));
+            rows.slots += u32::from(usage.lent);
+        }
         let is_wide = |register: usize| usize::from(self.usage[register].bits == 64);
         let mut fresh = |register| {
             let first = rows.total;

@@ -87,6 +87,27 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
+    /// `elect.sync d|p, membermask`, which picks the lowest lane.
+    pub(super) fn elect(&mut self) -> Decoded {
+        self.require(90)?;
+        let [d, members] = self.operands()?;
+        let members = self.members(&members)?;
+        let (d, Some(elected)) = self.destination_pair(&d, Type::B32)? else {
+            return Err("the predicate is missing".into());
+        };
+        self.emit_effect(move |machine| {
+            let active = machine.active;
+            let leaders = machine.registers.cells::<Mask>(members).map(|named| (named & active).trailing_zeros());
+            machine.registers.write(d, &leaders, active);
+            machine.registers.write(
+                elected,
+                &std::array::from_fn(|lane| u32::from(leaders[lane] == lane as u32)),
+                active,
+            );
+        });
+        Ok(())
+    }
+
     pub(super) fn active_mask(&mut self) -> Decoded {
         let ty = self.expect_type(&[Type::B32])?;
         let [d] = self.operands()?;

@@ -1,4 +1,4 @@
-//! Finds the main loops: the instructions that lie on a cycle of the control-flow graph with an `mma`.
+//! Finds the main loops: the instructions that lie on a cycle of the control-flow graph with any kind of MMA.
 
 use crate::exec::{Instruction, Op};
 

@@ -332,7 +332,7 @@ impl<'a> Decoder<'a> {
         Ok((count, self.take("trans"), self.take_any(&["shared", "shared::cta"]).map(|_| Space::Shared)))
     }
 
-    fn whole_warp(&mut self) -> Decoded {
+    pub(super) fn whole_warp(&mut self) -> Decoded {
         self.current.members = Some(Members::WholeWarp);
         self.expect(&["sync"])?;
         self.expect(&["aligned"]).map(drop)

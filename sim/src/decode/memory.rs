@@ -159,7 +159,10 @@ impl<'a> Decoder<'a> {
         let count = self.take_any(&["v2", "v4"]).map_or(1, |name| if name == "v2" { 2 } else { 4 });
         match self.take_type()? {
             Type::Pred => unimplemented("this type"),
-            ty => Ok((self.take_with(Space::named), ty, count)),
+            ty => match self.take_with(Space::named) {
+                Some(Space::Cluster) => self.require(90).map(|()| (Some(Space::Cluster), ty, count)),
+                space => Ok((space, ty, count)),
+            },
         }
     }
 
@@ -167,7 +170,7 @@ impl<'a> Decoder<'a> {
     pub(super) fn atomic(&mut self, returns: bool) -> Decoded {
         self.take("relaxed");
         self.take_any(SCOPES);
-        let space = self.take_with(Space::named);
+        let space = self.take_with(|name| Space::named(name).filter(|&space| space != Space::Cluster));
         let operation = self.expect(&["and", "or", "xor", "add", "min", "max", "inc", "dec", "exch", "cas"])?;
         let ty = self.take_type()?;
         let change = atomic_operation(operation, ty)?;
@@ -202,13 +205,13 @@ impl<'a> Decoder<'a> {
         self.expect(&["async"])?;
         self.require(80)?;
         match self.expect(&["ca", "cg", "commit_group", "wait_group", "wait_all"])? {
-            "commit_group" => self.commit_copies(),
+            "commit_group" => self.emit_effect(|machine| machine.commit_copies()),
             "wait_group" => {
                 let [newest] = self.operands()?;
                 self.wait_for_copies(immediate(&newest)? as u32);
             }
             "wait_all" => {
-                self.commit_copies();
+                self.emit_effect(|machine| machine.commit_copies());
                 self.wait_for_copies(0);
             }
             level => {
@@ -231,13 +234,6 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn commit_copies(&mut self) {
-        self.emit_scalar(|machine| {
-            machine.commit_copies();
-            Ok(())
-        });
-    }
-
     fn wait_for_copies(&mut self, newest: u32) {
         self.emit(
             #[inline(always)]
@@ -248,12 +244,6 @@ impl<'a> Decoder<'a> {
         );
     }
 
-    /// A thread's accesses already take effect in order here. A fence is no barrier, and excuses no race.
-    pub(super) fn fence(&mut self) -> Decoded {
-        self.take_any(&["sc", "acq_rel"]);
-        self.expect(&["cta", "gl", "gpu", "sys"]).map(drop)
-    }
-
     /// There is no profiler to tell.
     pub(super) fn profiler_event(&mut self) -> Decoded {
         self.operands::<1>().map(drop)
@@ -261,8 +251,12 @@ impl<'a> Decoder<'a> {
 
     /// A prefetch cannot fault, and there is no cache to fill.
     pub(super) fn prefetch(&mut self) -> Decoded {
-        let space = self.take("global").then_some(Space::Global);
-        self.expect(&["L1", "L2"])?;
+        let space = if self.expect(&["L1", "L2", "tensormap"])? == "tensormap" {
+            self.require(90)?;
+            self.take_any(&["param", "const"]).and_then(Space::named)
+        } else {
+            self.take("global").then_some(Space::Global)
+        };
         let [source] = self.operands()?;
         self.address(&source, space).map(drop)
     }

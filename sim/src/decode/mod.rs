@@ -10,6 +10,7 @@
 
 mod allocate;
 mod bits;
+mod bulk;
 mod collective;
 mod compare;
 mod control;
@@ -19,19 +20,23 @@ mod integer;
 mod lanewise;
 mod loops;
 mod matrix;
+mod mbarrier;
 mod memory;
 mod movement;
 mod operands;
 mod scope;
+mod synchronise;
+mod tcgen05;
+mod wgmma;
 
 use std::collections::HashMap;
 
 use allocate::VirtualRegisters;
 use scope::{Scope, Symbol};
 
-use crate::arch::MAX_PARAMETER_BYTES;
+use crate::arch::{Features, MAX_PARAMETER_BYTES};
 use crate::error::{Code, Error, Result, ensure};
-use crate::exec::{Action, Guard, Instruction, Machine, Members, Op, Outcome, Program, simd};
+use crate::exec::{Action, Guard, Instruction, Machine, Members, Op, Outcome, Program, Slot, simd};
 use crate::ptx::{self, Module, Operand, Statement};
 
 /// Fails with the reason that an instruction is rejected; the caller adds which instruction.
@@ -77,6 +82,8 @@ struct Decoder<'a> {
     /// The condition code of `add.cc` and its kin.
     carry: Option<allocate::Virtual>,
     order_matters: bool,
+    /// Whether the kernel's `tcgen05` instructions have `.cta_group::2`. They must all agree.
+    paired: Option<bool>,
     current: Current<'a>,
 }
 
@@ -88,7 +95,10 @@ struct Current<'a> {
     guarded: bool,
     used_bytes: Option<u32>,
     steps: Vec<Action>,
+    /// The registers that it names and that an asynchronous instruction may have borrowed.
+    touched: Vec<Slot>,
     members: Option<Members>,
+    may_block: bool,
     control: Option<Op>,
 }
 
@@ -108,6 +118,7 @@ impl<'a> Decoder<'a> {
             mma_positions: Vec::new(),
             carry: None,
             order_matters: false,
+            paired: None,
             current: Current::default(),
         }
     }
@@ -174,8 +185,14 @@ impl<'a> Decoder<'a> {
         let guard = guard.as_ref().map(|guard| self.guard(guard)).transpose().map_err(reject)?;
         self.dispatch(opcode).and_then(|()| self.expect_nothing_left()).map_err(reject)?;
 
-        let Current { steps, members, control, .. } = std::mem::take(&mut self.current);
+        let Current { mut steps, mut touched, members, may_block, control, .. } = std::mem::take(&mut self.current);
+        touched.extend(self.registers.take_slots());
+        if !touched.is_empty() {
+            let line = *line;
+            steps.insert(0, Box::new(move |machine| machine.touch(&touched, line)));
+        }
         let op = control.unwrap_or_else(|| match members {
+            _ if may_block => Op::Blocking { members, action: in_sequence(steps) },
             Some(members) => Op::Collective { members, action: in_sequence(steps) },
             None => Op::Independent(in_sequence(steps)),
         });
@@ -222,11 +239,14 @@ impl<'a> Decoder<'a> {
             "cvta" => self.convert_address(),
             "isspacep" => self.is_in_space(),
 
+            "mapa" => self.map_address(),
             "ld" => self.load(),
             "st" => self.store(),
             "atom" | "red" => self.atomic(opcode == "atom"),
+            "cp" if self.take("bulk") => self.bulk_copy(),
+            "cp" if self.take("mbarrier") => self.arrive_after_copies(),
             "cp" => self.copy_async(),
-            "membar" | "fence" => self.fence(),
+            "createpolicy" => self.cache_policy(),
             "prefetch" => self.prefetch(),
             "pmevent" => self.profiler_event(),
 
@@ -234,9 +254,18 @@ impl<'a> Decoder<'a> {
             "vote" => self.vote(),
             "redux" => self.reduce(),
             "activemask" => self.active_mask(),
+            "elect" => self.elect(),
+            "wgmma" => self.wgmma(),
+            "tcgen05" => self.tcgen05(),
             "mma" => self.mma(),
             "ldmatrix" => self.load_matrix(),
             "stmatrix" => self.store_matrix(),
+
+            "mbarrier" => self.mbarrier(),
+            "membar" | "fence" => self.fence(),
+            "setmaxnreg" => self.set_register_count(),
+            "nanosleep" => self.sleep(),
+            "barrier" if self.take("cluster") => self.cluster_barrier(),
 
             "bra" => self.branch(),
             "brx" => self.switch(),
@@ -255,6 +284,24 @@ impl<'a> Decoder<'a> {
     /// Adds a step that is too rare or too serial to be worth vectorising.
     fn emit_scalar(&mut self, step: impl Fn(&mut Machine) -> Outcome + Send + Sync + 'static) {
         self.current.steps.push(Box::new(step));
+    }
+
+    /// Adds a step that cannot fail.
+    fn emit_effect(&mut self, effect: impl Fn(&mut Machine) + Send + Sync + 'static) {
+        self.emit_scalar(move |machine| {
+            effect(machine);
+            Ok(())
+        });
+    }
+
+    /// Rejects the instruction unless the module's target is the `a` variant of one of these architectures.
+    fn require_specific(&self, sms: &[u32]) -> Decoded {
+        let target = self.module.target;
+        if target.features == Features::Specific && sms.contains(&target.sm) {
+            return Ok(());
+        }
+        let names = Vec::from_iter(sms.iter().map(|sm| format!("sm_{sm}a")));
+        Err(format!("this needs {}, and the target is {target}", names.join(" or ")))
     }
 
     /// Rejects the instruction if the module's target is older than `sm`, as ptxas would.
@@ -296,6 +343,7 @@ impl<'a> Decoder<'a> {
             rows: self.registers.rows.total,
             preset_rows: self.registers.rows.presets,
             presets: self.registers.presets(),
+            slots: self.registers.rows.slots,
             static_shared_bytes: self.storage.static_shared_bytes(),
             local_bytes: self.storage.local_bytes,
             parameters: self.storage.parameters,

@@ -41,8 +41,19 @@ impl Decoder<'_> {
         self.unary(move |address: u64| address.wrapping_add(shift))
     }
 
+    /// `mapa`, of a generic address or of one in `.shared::cluster`.
+    pub(super) fn map_address(&mut self) -> Decoded {
+        self.require(90)?;
+        let types: &[_] = if self.take("shared::cluster") { &[Type::U32, Type::U64] } else { &[Type::U64] };
+        let (ty, [d, a, rank]) = (self.expect_type(types)?, self.operands()?);
+        let (a, rank, d) = (self.source(&a, ty)?, self.source(&rank, Type::U32)?, self.destination(&d, ty)?);
+        self.emit_scalar(move |machine| machine.map_to_rank(d, a, rank));
+        Ok(())
+    }
+
     pub(super) fn is_in_space(&mut self) -> Decoded {
-        let Some(space) = self.take_with(Space::named) else { return unimplemented("this state space") };
+        let space = self.take_with(Space::named).filter(|&space| space != Space::Cluster);
+        let Some(space) = space else { return unimplemented("this state space") };
         self.unary(move |address: u64| space_of(address) == space)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::scope::Symbol;
 use super::{Decoded, Decoder, unimplemented};
-use crate::exec::{Address, Guard, Preset, Reg};
+use crate::exec::{Address, Guard, Preset, Reg, Slot};
 use crate::minifloat::Rounding;
 use crate::ptx::{Literal, Operand, Space, Type};
 
@@ -57,6 +57,15 @@ impl<'a> Decoder<'a> {
         if self.current.operands.len() == count { self.current.operands.pop() } else { None }
     }
 
+    /// Takes `modifier`, if it is there, and the last operand that comes with it.
+    pub(super) fn trailing_operand(&mut self, modifier: &str, ty: Type) -> Decoded<Option<Reg>> {
+        if !self.take(modifier) {
+            return Ok(None);
+        }
+        let operand = self.current.operands.pop().ok_or("the operands are missing")?;
+        self.source(&operand, ty).map(Some)
+    }
+
     pub(super) fn expect_nothing_left(&mut self) -> Decoded {
         match self.current.modifiers.first() {
             Some(name) => unimplemented(&format!("the modifier .{name}")),
@@ -66,6 +75,12 @@ impl<'a> Decoder<'a> {
 
     pub(super) fn constant(&mut self, value: u64, bits: u32) -> Reg {
         self.registers.preset(Preset::Constant(value), bits)
+    }
+
+    /// The address of a variable, which in shared memory depends on the block.
+    fn pointer(&mut self, space: Space, address: u64, bits: u32) -> Reg {
+        let preset = if space == Space::Shared { Preset::SharedAddress(address) } else { Preset::Constant(address) };
+        self.registers.preset(preset, bits)
     }
 
     pub(super) fn temporary(&mut self, bits: u32) -> Reg {
@@ -92,7 +107,8 @@ impl<'a> Decoder<'a> {
             Operand::Name(name) => match self.resolve(name)? {
                 Symbol::Register(register) => self.registers.read(register),
                 Symbol::Special(preset) => self.registers.preset(preset, 32),
-                Symbol::Variable { address, .. } => self.constant(address, ty.bits()),
+                Symbol::Timer { bits, shift } => self.read_timer(bits, shift),
+                Symbol::Variable { space, address } => self.pointer(space, address, ty.bits()),
                 Symbol::Label(_) => return unimplemented("a label as a value"),
             },
             _ => return unimplemented("this kind of operand"),
@@ -135,6 +151,12 @@ impl<'a> Decoder<'a> {
         elements(operand, count)?.iter().map(|element| self.destination(element, ty)).collect()
     }
 
+    /// Runs `take` on registers that an asynchronous instruction keeps after it has been issued.
+    pub(super) fn borrowed<T>(&mut self, take: impl FnOnce(&mut Self) -> Decoded<T>) -> Decoded<(T, Vec<Slot>)> {
+        self.current.touched.extend(self.registers.take_slots());
+        Ok((take(self)?, self.registers.lend_slots()))
+    }
+
     pub(super) fn guard(&mut self, operand: &Operand<'a>) -> Decoded<Guard> {
         let (&Operand::Name(name) | &Operand::Not(name)) = operand else {
             return Err("a guard must be a predicate".into());
@@ -162,10 +184,15 @@ impl<'a> Decoder<'a> {
                 })
             }
             Symbol::Variable { space: home, address } => match (space.unwrap_or(home), home) {
-                (named, _) if named != home && (named, home) != (Space::Param, Space::Local) => {
+                (named, _)
+                    if named != home
+                        && !matches!((named, home), (Space::Param, Space::Local) | (Space::Cluster, Space::Shared)) =>
+                {
                     Err(format!("`{base}` is in another state space"))
                 }
-                _ => Ok(Address { space: Some(home), base: self.constant(0, 64), offset: offset + address as i64 }),
+                _ => {
+                    Ok(Address { space: Some(home), base: self.pointer(home, 0, 64), offset: offset + address as i64 })
+                }
             },
             _ => Err(format!("`{base}` is not an address")),
         }

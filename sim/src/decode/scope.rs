@@ -12,8 +12,16 @@ use crate::ptx::{Space, Type, Variable};
 pub enum Symbol {
     Register(Virtual),
     Special(Preset),
+    /// `%clock` and its kin: these bits, from this one up, of a time that passes whenever it is read.
+    Timer {
+        bits: u32,
+        shift: u32,
+    },
     Label(usize),
-    Variable { space: Space, address: u64 },
+    Variable {
+        space: Space,
+        address: u64,
+    },
 }
 
 #[derive(Default)]
@@ -115,6 +123,15 @@ impl<'a> Decoder<'a> {
         if let Some(preset) = special(name) {
             return Ok(Symbol::Special(preset));
         }
+        if let Some(preset) = cluster_special(name) {
+            return self.require(90).map(|()| Symbol::Special(preset));
+        }
+        match name {
+            "%clock64" | "%globaltimer" => return Ok(Symbol::Timer { bits: 64, shift: 0 }),
+            "%clock" | "%globaltimer_lo" => return Ok(Symbol::Timer { bits: 32, shift: 0 }),
+            "%clock_hi" | "%globaltimer_hi" => return Ok(Symbol::Timer { bits: 32, shift: 32 }),
+            _ => {}
+        }
         let variable = self.module.variables.iter().find(|variable| variable.name == name);
         let variable = variable.ok_or_else(|| format!("`{name}` is not declared, or is not implemented"))?;
         if let Some(&address) = self.addresses.get(name) {
@@ -126,10 +143,27 @@ impl<'a> Decoder<'a> {
     }
 }
 
+/// Splits a name such as `%tid.y`.
+fn component(name: &str) -> Option<(&str, usize)> {
+    let (vector, axis) = name.split_once('.')?;
+    Some((vector, ["x", "y", "z"].iter().position(|&known| known == axis)?))
+}
+
+fn cluster_special(name: &str) -> Option<Preset> {
+    Some(match (name, component(name)) {
+        ("%cluster_ctarank", _) => Preset::Rank,
+        ("%cluster_nctarank", _) => Preset::RankCount,
+        (_, Some(("%clusterid", axis))) => Preset::ClusterIndex(axis),
+        (_, Some(("%nclusterid", axis))) => Preset::ClusterCount(axis),
+        (_, Some(("%cluster_ctaid", axis))) => Preset::IndexInCluster(axis),
+        (_, Some(("%cluster_nctaid", axis))) => Preset::ClusterSize(axis),
+        _ => return None,
+    })
+}
+
 fn special(name: &str) -> Option<Preset> {
     let lanes = |below, own, above| Preset::LaneMask { below, own, above };
-    if let Some((vector, axis)) = name.split_once('.') {
-        let axis = ["x", "y", "z"].iter().position(|&known| known == axis)?;
+    if let Some((vector, axis)) = component(name) {
         return match vector {
             "%tid" => Some(Preset::ThreadIndex(axis)),
             "%ntid" => Some(Preset::BlockSize(axis)),

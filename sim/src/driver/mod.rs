@@ -4,6 +4,7 @@
 //! fault in such work is sticky: every later call on the context returns it.
 
 mod capture;
+mod cluster;
 mod memory;
 mod module;
 mod queue;
@@ -19,7 +20,7 @@ pub use module::LaunchShape;
 
 use crate::arch::Device;
 use crate::error::{Code, Error, Result};
-use crate::exec::{Defect, GlobalMemory};
+use crate::exec::{Defect, GlobalMemory, MAP_BYTES, Rules, TiledTensor};
 
 /// Names a module, function, stream, event or graph. Never reused, so a stale one is always caught.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -58,6 +59,7 @@ pub struct Context {
     report: Option<report::Report>,
     /// A defect, and the text in the names of the kernels that have it.
     broken: Option<(String, Defect)>,
+    rules: Rules,
     fault: Option<Error>,
 }
 
@@ -79,9 +81,20 @@ impl Context {
             queue: queue::Queue::default(),
             report: None,
             broken: None,
+            rules: Rules::default(),
             fault: None,
         };
         context.check_room_for_context().map(|()| context)
+    }
+
+    /// Sets what kernels may rely on.
+    pub fn hold_kernels_to(&mut self, rules: Rules) {
+        self.rules = rules;
+    }
+
+    /// `cuTensorMapEncodeTiled`. Like a real driver, it does not look at the memory that the map describes.
+    pub fn encode_tensor_map(&self, tensor: &TiledTensor) -> Result<[u8; MAP_BYTES]> {
+        tensor.encode(self.device.arch)
     }
 
     /// Whether a handle names something in this context.

@@ -37,6 +37,8 @@ pub struct Function {
 pub struct Resources {
     pub max_threads: u32,
     pub registers: u32,
+    /// How many warps an SM has the registers for.
+    pub resident_warps: u32,
     pub static_shared_bytes: u32,
     pub max_dynamic_shared_bytes: u32,
 }
@@ -45,13 +47,23 @@ pub struct Resources {
 pub struct LaunchShape {
     pub grid: [u32; 3],
     pub block: [u32; 3],
+    /// In blocks. `None` leaves it to the kernel.
+    pub cluster: Option<[u32; 3]>,
     pub dynamic_shared_bytes: u32,
+}
+
+impl LaunchShape {
+    /// In each block.
+    pub(super) fn warps(&self) -> u32 {
+        self.block.iter().product::<u32>().div_ceil(LANES as u32)
+    }
 }
 
 /// A launch that is waiting its turn, with its parameters copied.
 pub struct KernelCall {
     kernel: Arc<Kernel>,
     shape: LaunchShape,
+    cluster: [u32; 3],
     parameters: Vec<u8>,
 }
 
@@ -144,6 +156,7 @@ impl Context {
         Ok(Resources {
             max_threads: declared.min(MAX_BLOCK_THREADS).min(warps * LANES as u32),
             registers,
+            resident_warps: warps,
             static_shared_bytes: kernel.program.static_shared_bytes,
             max_dynamic_shared_bytes: *max_dynamic_shared_bytes,
         })
@@ -157,7 +170,8 @@ impl Context {
     pub fn launch(&mut self, function: Handle, shape: LaunchShape, arguments: &[&[u8]], stream: Handle) -> Result {
         let kernel = Arc::clone(&self.loaded(function)?.kernel);
         let name = &kernel.name;
-        self.check_shape(function, shape)
+        let cluster = self
+            .check_shape(function, shape)
             .map_err(|error| error.code.because(format!("kernel {name}: {}", error.message)))?;
         let sizes = self.parameter_sizes(function)?;
         let matches = arguments.iter().map(|argument| argument.len()).eq(sizes.iter().copied());
@@ -169,18 +183,19 @@ impl Context {
         }
         self.submit(
             stream,
-            Work::Kernel { call: Arc::new(KernelCall { kernel, shape, parameters }), from_graph: false },
+            Work::Kernel { call: Arc::new(KernelCall { kernel, shape, cluster, parameters }), from_graph: false },
         )
     }
 
-    fn check_shape(&self, function: Handle, LaunchShape { grid, block, dynamic_shared_bytes }: LaunchShape) -> Result {
+    /// Returns the shape of its clusters.
+    pub(super) fn check_shape(&self, function: Handle, shape: LaunchShape) -> Result<[u32; 3]> {
+        let LaunchShape { grid, block, dynamic_shared_bytes, .. } = shape;
         let within =
             |size: [u32; 3], most: [u32; 3]| size.iter().zip(most).all(|(size, most)| (1..=most).contains(size));
         ensure!(within(grid, MAX_GRID), InvalidValue, "a grid of {grid:?} is empty or exceeds {MAX_GRID:?}");
         ensure!(within(block, MAX_BLOCK), InvalidValue, "a block of {block:?} is empty or exceeds {MAX_BLOCK:?}");
 
-        let Kernel { name, module, .. } = &*self.loaded(function)?.kernel;
-        let ptx::Function { max_threads: declared, required_block, .. } = module.ptx.functions[name];
+        let ptx::Function { max_threads: declared, required_block, .. } = *self.declaration(function)?;
         let (threads, most) = (block.iter().product::<u32>(), declared.unwrap_or(u32::MAX).min(MAX_BLOCK_THREADS));
         let required = required_block.unwrap_or(block);
         ensure!(threads <= most, InvalidValue, "a block of {threads} threads exceeds its limit of {most}");
@@ -198,12 +213,13 @@ impl Context {
             "{dynamic_shared_bytes} bytes of dynamic shared memory exceed its \
              CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES of {allowed}"
         );
-        Ok(())
+        self.cluster_of(function, shape)
     }
 
     pub(super) fn run_kernel(&mut self, call: &KernelCall, from_graph: bool) -> Result {
         let Kernel { name, module, program } = &*call.kernel;
         ensure!(self.modules.contains_key(&module.handle), LaunchFailed, "kernel {name}: its module was unloaded");
+        let registers = module.registers.get(name).copied().or(module.ptx.functions[name].max_registers);
         let launch = Launch {
             name,
             module: &module.ptx,
@@ -211,6 +227,10 @@ impl Context {
             grid: call.shape.grid,
             block: call.shape.block,
             dynamic_shared_bytes: call.shape.dynamic_shared_bytes,
+            cluster: call.cluster,
+            // Hardware hands them out in eights.
+            registers: registers.map(|count| count.next_multiple_of(8)),
+            rules: self.rules,
             parameters: &call.parameters,
             constants: &module.constants,
             memory: &self.memory,
@@ -220,6 +240,11 @@ impl Context {
         let counters = launch.run()?;
         let (arch, peak) = (self.device.arch, self.peak_charge);
         self.report.as_mut().map_or(Ok(()), |report| report.append(&launch, arch, from_graph, peak, &counters))
+    }
+
+    pub(super) fn declaration(&self, function: Handle) -> Result<&ptx::Function> {
+        let Kernel { name, module, .. } = &*self.loaded(function)?.kernel;
+        Ok(&module.ptx.functions[name])
     }
 
     fn loaded(&self, function: Handle) -> Result<&Function> {

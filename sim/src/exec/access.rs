@@ -5,8 +5,8 @@ use std::fmt::Display;
 use super::counters::Direction;
 use super::defect::{Defect, spoil};
 use super::global::{Allocation, FIRST_RESERVED_ID, GlobalMemory, ID_SHIFT};
-use super::ordering::WHOLE_WARP;
-use super::shared::{SHARED_BASE, State};
+use super::history::State;
+use super::shared::{RANK_SHIFT, SharedMemory};
 use super::{Fault, LANES, Machine, Mask, Outcome, Reg, each_lane, mask_of};
 use crate::error::Code;
 use crate::ptx::Space;
@@ -28,6 +28,7 @@ pub struct Address {
 pub const fn window(space: Space) -> u64 {
     match space {
         Space::Global => 0,
+        Space::Cluster => window(Space::Shared),
         _ => (FIRST_RESERVED_ID + space as u64) << ID_SHIFT,
     }
 }
@@ -83,11 +84,21 @@ impl Access {
         }
     }
 
-    /// The offset into a space of `len` bytes, other than the global one.
+    /// The offset into the local, constant or parameter space, which has `len` bytes.
     #[inline(always)]
-    pub fn offset_within(self, len: usize) -> Outcome<usize> {
-        let base = if self.space == Space::Shared { SHARED_BASE } else { 0 };
-        let offset = self.aligned(self.bytes)?.address.wrapping_sub(base) as usize;
+    fn offset_within(self, len: usize) -> Outcome<usize> {
+        self.aligned(self.bytes)?.offset_from(0, len)
+    }
+
+    #[inline(always)]
+    pub fn offset_in(self, shared: &SharedMemory) -> Outcome<usize> {
+        self.aligned(self.bytes)?.offset_from(shared.address_of(0), shared.bytes().len())
+    }
+
+    /// The offset into the `len` bytes at `base`, however it is aligned.
+    #[inline(always)]
+    pub fn offset_from(self, base: u64, len: usize) -> Outcome<usize> {
+        let offset = self.address.wrapping_sub(base) as usize;
         if offset < len && self.bytes <= len - offset {
             Ok(offset)
         } else {
@@ -145,7 +156,7 @@ impl<'a> GlobalCursor<'a> {
     }
 
     #[inline(always)]
-    fn store(&mut self, access: Access, value: &[u8]) -> Outcome {
+    pub fn store(&mut self, access: Access, value: &[u8]) -> Outcome {
         let (allocation, offset) = self.locate(access)?;
         allocation.store(offset, &value[..access.bytes]);
         Ok(())
@@ -182,12 +193,12 @@ impl Machine<'_> {
         while remaining != 0 {
             let (space, lanes) = match address.space {
                 Some(space) => (space, remaining),
-                None => resolve_generic(&mut addresses, remaining),
+                None => resolve_generic(&mut addresses, remaining, self.blocks.rank()),
             };
             access(self, space, &addresses, lanes)?;
             match space {
                 Space::Global => self.count_global(direction, &addresses, lanes, |_| bytes as u32),
-                Space::Shared => self.count_shared(&addresses, lanes, bytes),
+                Space::Shared | Space::Cluster => self.count_shared(&addresses, lanes, bytes),
                 _ => {}
             }
             remaining &= !lanes;
@@ -247,6 +258,11 @@ impl Machine<'_> {
                     out[access.lane][..N].copy_from_slice(self.read_shared::<N>(access, access.lane)?);
                 }
             }
+            Space::Cluster => {
+                for access in Access::each("read", space, at, lanes, N) {
+                    self.read_cluster::<N>(access, &mut out[access.lane])?;
+                }
+            }
             Space::Local | Space::Const | Space::Param => {
                 for access in Access::each("read", space, at, lanes, N) {
                     let bytes = match space {
@@ -270,6 +286,7 @@ impl Machine<'_> {
             match space {
                 Space::Global => cursor.store(access.aligned(N)?, value)?,
                 Space::Shared => self.write_shared::<N>(access, value, State::Written, access.lane)?,
+                Space::Cluster => self.write_cluster::<N>(access, value)?,
                 Space::Local => {
                     let bytes = self.local_of(access.lane);
                     let offset = access.offset_within(bytes.len())?;
@@ -304,11 +321,11 @@ impl Machine<'_> {
                         cursor.store(access, &changed(bytes))?;
                     }
                     Space::Shared => {
-                        let shared = machine.shared.bytes();
-                        bytes[..N].copy_from_slice(&shared[access.offset_within(shared.len())?..][..N]);
+                        let shared = &machine.blocks.own.shared;
+                        bytes[..N].copy_from_slice(&shared.bytes()[access.offset_in(shared)?..][..N]);
                         machine.write_shared::<N>(access, &changed(bytes), State::Atomic, lane)?;
                     }
-                    _ => return Err(access.fails(Code::IllegalAddress, "this space has no atomics")),
+                    _ => return Err(access.fails(Code::IllegalAddress, "this space has no atomics here")),
                 }
             }
             Ok(())
@@ -321,60 +338,6 @@ impl Machine<'_> {
         self.launch.parameters
     }
 
-    /// Reads the 16-byte rows that the first `rows` lanes address, for `ldmatrix`.
-    #[inline(always)]
-    pub fn load_rows(&mut self, address: Address, rows: usize, out: &mut Words) -> Outcome {
-        let addresses = self.row_addresses(address, rows);
-        for lane in 0..rows.min(LANES) {
-            let access = Access { verb: "read", space: Space::Shared, lane, address: addresses[lane], bytes: 16 };
-            out[lane] = bytemuck::pod_read_unaligned(self.read_shared::<16>(access, WHOLE_WARP)?);
-        }
-        Ok(())
-    }
-
-    /// Writes the 16-byte rows that the first `rows` lanes address, for `stmatrix`.
-    pub fn store_rows(&mut self, address: Address, rows: usize, values: &Words) -> Outcome {
-        let addresses = self.row_addresses(address, rows);
-        for access in Access::each("write", Space::Shared, &addresses, mask_of(|lane| lane < rows), 16) {
-            self.write_shared::<16>(access, bytemuck::bytes_of(&values[access.lane]), State::Written, WHOLE_WARP)?;
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn row_addresses(&mut self, mut address: Address, rows: usize) -> Addresses {
-        if address.space.is_none() {
-            address.offset = address.offset.wrapping_sub_unsigned(window(Space::Shared));
-        }
-        let addresses = self.addresses(address);
-        self.count_shared(&addresses, Mask::MAX >> (LANES - rows), 16);
-        addresses
-    }
-
-    #[inline(always)]
-    fn read_shared<const N: usize>(&mut self, access: Access, by: usize) -> Outcome<&[u8]> {
-        let offset = access.offset_within(self.shared.bytes().len())?;
-        match self.shared.read::<N>(offset, self.clock, by) {
-            Ok(bytes) => Ok(bytes),
-            Err(hazard) => Err(access.fails(Code::LaunchFailed, hazard)),
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn write_shared<const N: usize>(
-        &mut self,
-        access: Access,
-        value: &[u8],
-        state: State,
-        by: usize,
-    ) -> Outcome {
-        let offset = access.offset_within(self.shared.bytes().len())?;
-        match self.shared.write::<N>(offset, value, state, self.clock, by) {
-            Ok(()) => Ok(()),
-            Err(hazard) => Err(access.fails(Code::LaunchFailed, hazard)),
-        }
-    }
-
     fn local_of(&mut self, lane: usize) -> &mut [u8] {
         let bytes = self.local.len() / LANES;
         &mut self.local[lane * bytes..][..bytes]
@@ -382,7 +345,11 @@ impl Machine<'_> {
 }
 
 /// Finds the space of the first of `lanes` and the lanes that share it, and makes their addresses relative to it.
-fn resolve_generic(addresses: &mut Addresses, lanes: Mask) -> (Space, Mask) {
+fn resolve_generic(addresses: &mut Addresses, lanes: Mask, rank: usize) -> (Space, Mask) {
+    let space_of = |address: u64| match space_of(address) {
+        Space::Shared if (address - window(Space::Shared)) >> RANK_SHIFT != rank as u64 => Space::Cluster,
+        space => space,
+    };
     let space = space_of(addresses[lanes.trailing_zeros() as usize]);
     let lanes = lanes & mask_of(|lane| space_of(addresses[lane]) == space);
     each_lane(lanes).for_each(|lane| addresses[lane] -= window(space));

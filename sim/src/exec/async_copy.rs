@@ -5,7 +5,9 @@
 
 use super::access::{Access, GlobalCursor};
 use super::counters::Direction;
-use super::shared::{SHARED_BASE, State};
+use super::history::State;
+use super::ordering::{Stamp, Ticket};
+use super::shared::SharedMemory;
 use super::{Address, Fault, LANES, Machine, Mask, Outcome, Reg, each_lane, mask_of};
 use crate::error::Code;
 use crate::ptx::Space;
@@ -22,6 +24,18 @@ struct Copy {
     bytes: usize,
     offsets: [u32; LANES],
     group: [u32; LANES],
+}
+
+impl Copy {
+    #[inline(always)]
+    fn land(&self, lane: usize, shared: &mut SharedMemory, state: State, writer: Stamp) {
+        let offset = self.offsets[lane] as usize;
+        match self.bytes {
+            4 => shared.land::<4>(offset, state, writer),
+            8 => shared.land::<8>(offset, state, writer),
+            _ => shared.land::<16>(offset, state, writer),
+        }
+    }
 }
 
 impl CopyQueue {
@@ -57,7 +71,7 @@ impl Machine<'_> {
 
         self.count_shared(&targets, self.active, N);
         self.count_global(Direction::Load, &sources, reading, |lane| sizes[lane]);
-        let offsets = targets.map(|address| address.wrapping_sub(SHARED_BASE) as u32);
+        let offsets = targets.map(|address| address.wrapping_sub(self.blocks.own.shared.address_of(0)) as u32);
         self.copies.in_flight.push(Copy { lanes: self.active, bytes: N, offsets, group: self.copies.committed });
         Ok(())
     }
@@ -68,6 +82,15 @@ impl Machine<'_> {
         }
     }
 
+    /// Makes all of a lane's copies end with the phase of an mbarrier.
+    pub(super) fn hand_copies_to(&mut self, phase: Ticket, lane: usize) {
+        for copy in self.copies.in_flight.iter_mut().filter(|copy| copy.lanes >> lane & 1 != 0) {
+            copy.land(lane, &mut self.blocks.own.shared, State::Signalled, phase.as_stamp());
+            copy.lanes &= !(1 << lane);
+        }
+        self.copies.in_flight.retain(|copy| copy.lanes != 0);
+    }
+
     /// Completes all but the `newest` committed groups, and no more than that.
     #[inline(always)]
     pub fn wait_for_copies(&mut self, newest: u32) {
@@ -75,12 +98,7 @@ impl Machine<'_> {
         for copy in in_flight.iter_mut() {
             let due = copy.lanes & self.active & mask_of(|lane| committed[lane] - copy.group[lane] > newest);
             for lane in each_lane(due) {
-                let (offset, now) = (copy.offsets[lane] as usize, self.clock.stamp(lane));
-                match copy.bytes {
-                    4 => self.shared.land::<4>(offset, now),
-                    8 => self.shared.land::<8>(offset, now),
-                    _ => self.shared.land::<16>(offset, now),
-                }
+                copy.land(lane, &mut self.blocks.own.shared, State::Written, self.clock.stamp(lane));
             }
             copy.lanes &= !due;
         }

@@ -1,165 +1,164 @@
-//! Runs one block: its warps in turn, each as far as it can go, and the barriers between them.
+//! What a block owns on its SM, and how a warp reaches that of the other blocks in its cluster.
 
-use super::ordering::Horizon;
-use super::shared::SharedMemory;
-use super::warp::{Pause, Warp};
-use super::{ALL_LANES, Counters, Fault, LANES, Launch, Mask, Outcome, Preset, each_lane};
-use crate::error::{Code, Error, Result};
+use super::access::Access;
+use super::mbarrier::Mbarriers;
+use super::ordering::Past;
+use super::shared::{RANK_SHIFT, SharedMemory};
+use super::tensor_memory::TensorMemory;
+use super::{Launch, Machine, Outcome};
+use crate::error::Code;
+use crate::ptx::Space;
 
-const BARRIERS: usize = 16;
-
-/// One bit for each warp of the block.
-type Warps = u32;
-
-#[derive(Clone, Copy, Default)]
-struct Barrier {
-    arrived: Warps,
-    waiting: Warps,
-    /// `None` for every warp that has not exited.
-    expected: Option<u32>,
-    horizon: Horizon,
+pub struct Block {
+    pub shared: SharedMemory,
+    pub mbarriers: Mbarriers,
+    pub tensor: TensorMemory,
+    /// What must be over before the block exits: asynchronous operations on its memory, and accesses by its peers.
+    pub debts: Past,
+    /// Counts the events that a blocked warp may be waiting for.
+    pub wakeups: u64,
+    /// What `setmaxnreg` has given up, in registers for each thread of one warp.
+    spare_registers: u32,
+    exited: bool,
 }
 
-/// The storage of a block, which one host thread reuses for each block that it runs.
-pub struct Block<'a> {
-    launch: &'a Launch<'a>,
-    warps: Vec<Warp>,
-    shared: SharedMemory,
-    barriers: [Barrier; BARRIERS],
-    /// Warps that have not exited, and those of them that wait at a barrier.
-    alive: Warps,
-    waiting: Warps,
-    pub counters: Counters,
+/// What an instruction cannot go on without.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Awaited {
+    /// The present phase of the mbarrier at this offset.
+    Phase(usize),
+    Registers(u32),
+    Columns(u32),
 }
 
-impl<'a> Block<'a> {
-    pub fn new(launch: &'a Launch<'a>) -> Self {
-        let mut warps: Vec<_> = (0..launch.threads().div_ceil(LANES)).map(|_| Warp::new(launch)).collect();
-        for (index, warp) in warps.iter_mut().enumerate() {
-            for &(reg, preset) in &launch.program.presets {
-                let values = std::array::from_fn(|lane| preset_value(preset, launch, index * LANES + lane));
-                warp.registers.view().write_narrowed(reg, &values, ALL_LANES);
-            }
-        }
-        let shared = SharedMemory::new(launch.shared_bytes() as usize);
+impl Block {
+    pub fn new(launch: &Launch, rank: usize) -> Self {
         Self {
-            launch,
-            warps,
-            shared,
-            barriers: Default::default(),
-            alive: 0,
-            waiting: 0,
-            counters: Counters::default(),
+            shared: SharedMemory::new(launch.shared_bytes() as usize, rank),
+            mbarriers: Mbarriers::new(rank, launch.cluster_size()),
+            tensor: TensorMemory::default(),
+            debts: Past::default(),
+            wakeups: 0,
+            spare_registers: 0,
+            exited: false,
         }
     }
 
-    pub fn run(&mut self, position: [u32; 3]) -> Result {
-        self.reset(position);
-        while self.alive != 0 {
-            let ready = self.alive & !self.waiting;
-            if ready == 0 {
-                let fault = Fault::new(Code::LaunchFailed, 0, "deadlock: the threads it waits for never arrive");
-                return Err(self.explain(&fault, position, self.alive.trailing_zeros() as usize));
-            }
-            for index in each_lane(ready) {
-                self.advance(index).map_err(|fault| self.explain(&fault, position, index))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn reset(&mut self, position: [u32; 3]) {
-        for (index, warp) in self.warps.iter_mut().enumerate() {
-            let lanes = (self.launch.threads() - index * LANES).min(LANES);
-            warp.reset(self.launch, index, Mask::MAX >> (LANES - lanes));
-            for &(reg, preset) in &self.launch.program.presets {
-                if let Preset::BlockIndex(axis) = preset {
-                    warp.registers.view().write(reg, &[position[axis]; LANES], ALL_LANES);
-                }
-            }
-        }
+    pub fn reset(&mut self) {
         self.shared.reset();
-        self.barriers = Default::default();
-        (self.alive, self.waiting) = (Warps::MAX >> (Warps::BITS as usize - self.warps.len()), 0);
+        self.mbarriers.reset();
+        self.tensor.reset();
+        (self.debts, self.spare_registers, self.exited) = (Past::default(), 0, false);
     }
 
-    fn advance(&mut self, index: usize) -> Outcome {
-        let warp = &mut self.warps[index];
-        let pause = warp.run(self.launch, &mut self.shared, &mut self.counters)?;
-        warp.clock.tick();
-        let Pause::Barrier { id, threads, wait } = pause else {
-            self.alive &= !(1 << index);
-            (0..BARRIERS).for_each(|id| self.release_if_complete(id));
-            return Ok(());
-        };
+    /// Checks that nothing can outlive the block, given all that its warps know to be over.
+    pub fn exit(&mut self, known: &Past) -> Result<(), String> {
+        self.exited = true;
+        if let Some(ticket) = self.debts.operation_beyond(known) {
+            Err(format!("the block exits too early: {ticket}"))
+        } else if let Some(visitor) = self.debts.access_beyond(known) {
+            Err(format!("the block exits while {visitor} can still reach its shared memory; a barrier is missing"))
+        } else if self.tensor.is_in_use() {
+            Err("the block exits with tensor memory allocated; a tcgen05.dealloc is missing".into())
+        } else {
+            Ok(())
+        }
+    }
 
-        let misuse = |cause: &str| Fault::new(Code::LaunchFailed, 0, cause);
-        let barrier = self.barriers.get_mut(id as usize).ok_or_else(|| misuse("a block has 16 barriers"))?;
-        if threads.is_some_and(|threads| threads == 0 || !threads.is_multiple_of(LANES as u32)) {
-            return Err(misuse("a barrier's thread count must be a positive multiple of 32"));
+    pub fn describe(&self, awaited: Awaited) -> String {
+        match awaited {
+            Awaited::Phase(offset) => {
+                format!("the mbarrier at {:#x}, {}", self.shared.address_of(offset), self.mbarriers.describe(offset))
+            }
+            Awaited::Registers(more) => {
+                format!("{more} more registers a thread, and the block's pool has {}", self.spare_registers)
+            }
+            Awaited::Columns(count) => format!("{count} free columns of tensor memory"),
         }
-        let expected = threads.map(|threads| threads / LANES as u32);
-        if barrier.arrived != 0 && barrier.expected != expected {
-            return Err(misuse("warps disagree about the barrier's thread count"));
+    }
+}
+
+/// The blocks of a cluster, with the running warp's own at hand.
+pub struct Blocks<'a> {
+    before: &'a mut [Block],
+    pub own: &'a mut Block,
+    after: &'a mut [Block],
+}
+
+impl<'a> Blocks<'a> {
+    pub fn seen_from(rank: usize, blocks: &'a mut [Block]) -> Self {
+        let (before, rest) = blocks.split_at_mut(rank);
+        let (own, after) = rest.split_at_mut(1);
+        Self { before, own: &mut own[0], after }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.before.len()
+    }
+
+    /// `rank` has passed [`Self::check`].
+    pub fn get(&mut self, rank: usize) -> &mut Block {
+        match rank.checked_sub(self.rank()) {
+            None => &mut self.before[rank],
+            Some(0) => self.own,
+            Some(beyond) => &mut self.after[beyond - 1],
         }
-        barrier.expected = expected;
-        barrier.arrived |= 1 << index;
-        barrier.waiting |= Warps::from(wait) << index;
-        barrier.horizon.join(&warp.clock.horizon);
-        self.waiting |= barrier.waiting;
-        self.release_if_complete(id as usize);
+    }
+
+    /// Checks that the cluster has such a block, and that it is still there.
+    pub fn check(&mut self, rank: usize) -> Result<(), String> {
+        if rank > self.rank() + self.after.len() {
+            Err(format!("the cluster has no block of rank {rank}"))
+        } else if self.get(rank).exited {
+            Err(format!("the block of rank {rank} has exited while its peer can still reach it; a barrier is missing"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// A place in the shared memory of the cluster.
+#[derive(Clone, Copy)]
+pub(super) struct Site {
+    pub rank: usize,
+    pub offset: usize,
+}
+
+impl Machine<'_> {
+    /// Resolves an access to shared memory, which may be a peer's only in [`Space::Cluster`].
+    pub(super) fn site(&mut self, access: Access, alignment: usize) -> Outcome<Site> {
+        let rank = match access.space {
+            Space::Cluster => (access.address >> RANK_SHIFT) as usize,
+            _ => self.blocks.rank(),
+        };
+        self.blocks.check(rank).map_err(|cause| access.fails(Code::IllegalAddress, cause))?;
+        let shared = &self.blocks.get(rank).shared;
+        Ok(Site { rank, offset: access.aligned(alignment)?.offset_from(shared.address_of(0), shared.bytes().len())? })
+    }
+
+    /// The block that `lane` is about to touch, which must not exit before it knows of that.
+    pub(super) fn visit(&mut self, rank: usize, lane: usize) -> &mut Block {
+        let is_peer = rank != self.blocks.rank();
+        let block = self.blocks.get(rank);
+        if is_peer {
+            block.debts.add_access(self.clock.stamp(lane));
+        }
+        block
+    }
+
+    /// `setmaxnreg`. Nothing can be checked unless the count that the kernel starts with is known.
+    pub fn set_register_count(&mut self, count: u32, increases: bool) -> Outcome {
+        let (Some(held), block) = (self.status.registers, &mut *self.blocks.own) else { return Ok(()) };
+        if count != held && (count > held) != increases {
+            return Err(self.misuse(format!("the warp has {held} registers a thread, so {count} is the wrong way")));
+        }
+        match (block.spare_registers + held).checked_sub(count) {
+            Some(spare) => {
+                block.wakeups += u64::from(count < held);
+                (block.spare_registers, self.status.registers) = (spare, Some(count));
+            }
+            None => self.awaited = Some(Awaited::Registers(count - held)),
+        }
         Ok(())
     }
-
-    fn release_if_complete(&mut self, id: usize) {
-        let Barrier { arrived, expected, .. } = self.barriers[id];
-        if arrived == 0 || arrived.count_ones() < expected.unwrap_or(self.alive.count_ones()) {
-            return;
-        }
-        let mut barrier = std::mem::take(&mut self.barriers[id]);
-        if expected.is_none() {
-            // A warp that has exited counts as having arrived.
-            let exited = self.warps.iter().enumerate().filter(|(index, _)| self.alive & 1 << index == 0);
-            exited.for_each(|(_, warp)| barrier.horizon.join(&warp.clock.horizon));
-        }
-        each_lane(barrier.waiting).for_each(|index| self.warps[index].clock.horizon.join(&barrier.horizon));
-        self.waiting &= !barrier.waiting;
-    }
-
-    fn explain(&self, fault: &Fault, [x, y, z]: [u32; 3], warp: usize) -> Error {
-        let Launch { name, module, program, block, .. } = self.launch;
-        let [tx, ty, tz] = coordinates((warp * LANES + fault.lane) as u64, *block);
-        let line = program.lines[self.warps[warp].stopped_at()];
-        fault.code.because(format!(
-            "kernel {name}, block ({x}, {y}, {z}), thread ({tx}, {ty}, {tz}), warp {warp} lane {}\n  \
-             PTX line {line}: {}\n  {}",
-            fault.lane,
-            module.line(line),
-            fault.cause
-        ))
-    }
-}
-
-/// Splits a linear index, x fastest.
-pub fn coordinates(index: u64, size: [u32; 3]) -> [u32; 3] {
-    let [width, height, _] = size.map(u64::from);
-    [index % width, index / width % height, index / width / height].map(|value| value as u32)
-}
-
-fn preset_value(preset: Preset, launch: &Launch, thread: usize) -> u64 {
-    let lane = thread % LANES;
-    u64::from(match preset {
-        Preset::Constant(value) => return value,
-        Preset::ThreadIndex(axis) => coordinates(thread as u64, launch.block)[axis],
-        // Set again for each block.
-        Preset::BlockIndex(_) => 0,
-        Preset::BlockSize(axis) => launch.block[axis],
-        Preset::GridSize(axis) => launch.grid[axis],
-        Preset::LaneIndex => lane as u32,
-        Preset::LaneMask { below, own, above } => {
-            let parts = [(below, (1 << lane) - 1), (own, 1 << lane), (above, !1 << lane)];
-            parts.into_iter().filter(|(wanted, _)| *wanted).map(|(_, lanes): (_, Mask)| lanes).sum()
-        }
-        Preset::DynamicSharedBytes => launch.dynamic_shared_bytes,
-    })
 }

@@ -1,5 +1,7 @@
 //! What a launch is charged for: instructions, MMAs, global sectors and shared-memory bank conflicts.
 
+use std::ops::Range;
+
 use super::{LANES, Mask, each_lane};
 
 const SECTOR_BYTES: u64 = 32;
@@ -11,6 +13,12 @@ const BANK_BYTES: usize = 4;
 pub struct Counters {
     pub instructions: u64,
     pub mma: u64,
+    pub wgmma: u64,
+    /// These three count each thread that issues one.
+    pub tcgen05_mma: u64,
+    pub tma_loads: u64,
+    pub tma_stores: u64,
+    pub mbarrier_phases: u64,
     pub global_sectors: u64,
     pub global_bytes: u64,
     /// Sectors that the warp's previous access in the same direction did not touch.
@@ -69,6 +77,11 @@ impl Counters {
     pub(super) fn add(&mut self, other: &Self) {
         self.instructions += other.instructions;
         self.mma += other.mma;
+        self.wgmma += other.wgmma;
+        self.tcgen05_mma += other.tcgen05_mma;
+        self.tma_loads += other.tma_loads;
+        self.tma_stores += other.tma_stores;
+        self.mbarrier_phases += other.mbarrier_phases;
         self.global_sectors += other.global_sectors;
         self.global_bytes += other.global_bytes;
         self.global_fresh_sectors += other.global_fresh_sectors;
@@ -100,6 +113,19 @@ impl Counters {
             *used |= before;
         }
         *previous = footprint;
+    }
+
+    /// Counts the rows of one TMA copy. All of its sectors are fresh, and adjacent rows may share one.
+    pub(super) fn bulk_access(&mut self, rows: impl Iterator<Item = Range<u64>>) {
+        let mut previous = None;
+        for Range { start, end } in rows {
+            let (first, last) = (start / SECTOR_BYTES, (end - 1) / SECTOR_BYTES);
+            let sectors = last - first + u64::from(previous.replace(last) != Some(first));
+            self.global_bytes += end - start;
+            self.global_fresh_bytes += end - start;
+            self.global_sectors += sectors;
+            self.global_fresh_sectors += sectors;
+        }
     }
 
     /// Counts an access of `width` bytes a lane.

@@ -15,3 +15,7 @@ const SPOILT_BITS: u32 = 0x0040_0040;
 pub(super) fn spoil(values: &Words) -> Words {
     values.map(|words| words.map(|word| word ^ SPOILT_BITS))
 }
+
+pub(super) fn spoil_granule(bytes: [u8; 16]) -> [u8; 16] {
+    bytemuck::cast(bytemuck::cast::<_, [u32; 4]>(bytes).map(|word| word ^ SPOILT_BITS))
+}

@@ -1,19 +1,30 @@
-//! Runs a grid, sharing its blocks among the host's cores.
+//! Runs a grid, sharing its clusters among the host's cores.
 //!
 //! The outcome does not depend on how they are shared: counters are sums, the fault reported is that of the lowest
-//! block, and a kernel that could observe the order of its atomics runs on one core.
+//! cluster, and a kernel that could observe the order of its atomics runs on one core.
 
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use super::block::{Block, coordinates};
-use super::{Counters, Defect, GlobalMemory, Program};
+use super::cluster::Cluster;
+use super::presets::coordinates;
+use super::{Counters, Defect, GlobalMemory, LANES, Program};
 use crate::error::{Error, Result, ensure};
 use crate::ptx::Module;
 
 static CORES: LazyLock<u64> = LazyLock::new(|| thread::available_parallelism().map_or(1, |cores| cores.get() as u64));
+
+/// What a kernel may rely on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Rules {
+    /// Only what the PTX ISA promises.
+    #[default]
+    Isa,
+    /// Also that ptxas makes an instruction wait for the registers of a `tcgen05.ld`, as Triton's code does.
+    Ptxas,
+}
 
 /// A launch that the driver has checked against the device's limits.
 pub struct Launch<'a> {
@@ -22,7 +33,12 @@ pub struct Launch<'a> {
     pub program: &'a Program,
     pub grid: [u32; 3],
     pub block: [u32; 3],
+    /// In blocks. It divides the grid.
+    pub cluster: [u32; 3],
     pub dynamic_shared_bytes: u32,
+    /// What each thread starts with, if that is known.
+    pub registers: Option<u32>,
+    pub rules: Rules,
     pub parameters: &'a [u8],
     pub constants: &'a [u8],
     pub memory: &'a GlobalMemory,
@@ -40,21 +56,35 @@ impl Launch<'_> {
         self.block.iter().product::<u32>() as usize
     }
 
+    /// In each block.
+    pub(super) fn warps(&self) -> usize {
+        self.threads().div_ceil(LANES)
+    }
+
+    pub(super) fn cluster_size(&self) -> usize {
+        self.cluster.iter().product::<u32>() as usize
+    }
+
+    /// The grid, counted in clusters.
+    pub(super) fn clusters(&self) -> [u32; 3] {
+        std::array::from_fn(|axis| self.grid[axis] / self.cluster[axis])
+    }
+
     pub fn run(&self) -> Result<Counters> {
         ensure!(self.defect != Some(Defect::Trap), LaunchFailed, "kernel {}: SIMGPU_BREAK made it trap", self.name);
-        let blocks: u64 = self.grid.iter().map(|&size| u64::from(size)).product();
-        let workers = if self.program.order_matters { 1 } else { blocks.min(*CORES) };
+        let clusters: u64 = self.clusters().iter().map(|&size| u64::from(size)).product();
+        let workers = if self.program.order_matters { 1 } else { clusters.min(*CORES) };
         let next = AtomicU64::new(0);
         let work = || -> std::result::Result<Counters, (u64, Error)> {
-            let mut block = Block::new(self);
+            let mut cluster = Cluster::new(self);
             loop {
                 let index = next.fetch_add(1, Relaxed);
-                if index >= blocks {
-                    return Ok(block.counters);
+                if index >= clusters {
+                    return Ok(cluster.counters);
                 }
-                if let Err(error) = block.run(coordinates(index, self.grid)) {
-                    // Every lower block has already been taken, and will finish.
-                    next.store(blocks, Relaxed);
+                if let Err(error) = cluster.run(coordinates(index, self.clusters())) {
+                    // Every lower cluster has already been taken, and will finish.
+                    next.store(clusters, Relaxed);
                     return Err((index, error));
                 }
             }

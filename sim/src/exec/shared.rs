@@ -3,108 +3,82 @@
 //! History is kept for each aligned 16 bytes, the unit of `cp.async` and `ldmatrix`. A narrower access splits that
 //! record into one for each word, and those into one for each byte; the next full write merges them again.
 
-use std::fmt;
-
-use super::ordering::{Clock, Stamp};
+use super::Fault;
+use super::history::{Hazard, History, State};
+use super::ordering::{Clock, Stamp, Ticket};
+use super::readers::{ReaderLists, Readers};
+use crate::error::Code;
 
 /// The address of the first byte. Hardware reserves the kibibyte below, which makes a null address a fault here.
 pub const SHARED_BASE: u64 = 1024;
-const GRANULE: usize = 16;
+/// Where an address holds the rank of its block in the cluster. Kernels do rely on this.
+pub const RANK_SHIFT: u32 = 24;
+pub const GRANULE: usize = 16;
 const WORD: usize = 4;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum State {
-    #[default]
-    Unwritten,
-    Written,
-    /// Last written by an atomic, which other atomics may follow in any order.
-    Atomic,
-    /// The target of a `cp.async` that its thread has not waited for.
-    InFlight,
-    /// See the records of its four parts.
-    Split,
+/// The permutation of granules that TMA and the tensor cores apply: address bits from 7 up are XORed into those from 4.
+#[derive(Clone, Copy)]
+pub struct Swizzle {
+    span: usize,
 }
 
-#[derive(Clone, Copy, Default)]
-struct History {
-    state: State,
-    writer: Stamp,
-    /// Two of the reads since the write, from different warps if there are such: one of them races with any writer.
-    readers: [Stamp; 2],
-}
+impl Swizzle {
+    pub const NONE: Self = Self { span: GRANULE };
 
-pub enum Hazard {
-    Unwritten,
-    InFlight(Stamp),
-    AfterWrite(Stamp),
-    AfterRead(Stamp),
-}
-
-impl fmt::Display for Hazard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unwritten => write!(f, "the memory is unwritten"),
-            Self::InFlight(other) => write!(f, "a cp.async by {other} is still in flight there; a wait is missing"),
-            Self::AfterWrite(other) => write!(f, "it races with a write by {other}; a barrier is missing"),
-            Self::AfterRead(other) => write!(f, "it races with a read by {other}; a barrier is missing"),
-        }
-    }
-}
-
-impl History {
-    #[inline(always)]
-    fn read(&mut self, clock: &Clock, now: Stamp) -> Result<(), Hazard> {
-        match self.state {
-            State::Unwritten => return Err(Hazard::Unwritten),
-            State::InFlight => return Err(Hazard::InFlight(self.writer)),
-            _ if !clock.orders(self.writer, now) => return Err(Hazard::AfterWrite(self.writer)),
-            _ => {}
-        }
-        let [last, other] = self.readers;
-        let keep_last = !clock.orders(last, now) && (last.warp() != now.warp() || clock.orders(other, now));
-        self.readers = [now, if keep_last { last } else { other }];
-        Ok(())
+    /// The one that permutes rows of 16, 32, 64 or 128 bytes.
+    pub fn spanning(span: usize) -> Self {
+        Self { span }
     }
 
-    /// Two unordered writes do not race if they store the same value, as the lanes of a reduction do.
     #[inline(always)]
-    fn write(&mut self, state: State, same_value: bool, clock: &Clock, now: Stamp) -> Result<(), Hazard> {
-        let commutes = self.state == state && (same_value || state == State::Atomic);
-        if state == State::Atomic && self.state == State::Unwritten {
-            return Err(Hazard::Unwritten);
-        } else if self.state == State::InFlight && !commutes {
-            return Err(Hazard::InFlight(self.writer));
-        } else if !commutes && !clock.orders(self.writer, now) {
-            return Err(Hazard::AfterWrite(self.writer));
-        }
-        for reader in self.readers {
-            if !clock.orders(reader, now) {
-                return Err(Hazard::AfterRead(reader));
-            }
-        }
-        *self = Self { state, writer: now, readers: Default::default() };
-        Ok(())
+    pub fn span(self) -> usize {
+        self.span
+    }
+
+    /// An offset will do for an address, because [`SHARED_BASE`] is a multiple of the longest pattern.
+    #[inline(always)]
+    pub fn apply(self, offset: usize) -> usize {
+        offset ^ offset >> 3 & (self.span - GRANULE)
     }
 }
 
 /// Offsets given to its methods are in bounds and aligned to the size of the access.
+/// The asynchronous ones check the bounds themselves, which a swizzle can break.
 pub struct SharedMemory {
+    base: u64,
     bytes: Vec<u8>,
     granules: Vec<History>,
     /// The parts of split granules, and of split words. They grow as far as they are needed.
     words: Vec<[History; 4]>,
     single_bytes: Vec<[History; 4]>,
+    /// For each granule, once anything has read asynchronously.
+    async_readers: Vec<Readers>,
+    lists: ReaderLists,
 }
 
 impl SharedMemory {
-    pub fn new(bytes: usize) -> Self {
-        let granules = vec![History::default(); bytes.div_ceil(GRANULE)];
-        Self { bytes: vec![0; bytes], granules, words: Vec::new(), single_bytes: Vec::new() }
+    pub fn new(bytes: usize, rank: usize) -> Self {
+        Self {
+            base: SHARED_BASE + ((rank as u64) << RANK_SHIFT),
+            bytes: vec![0; bytes],
+            granules: vec![History::default(); bytes.div_ceil(GRANULE)],
+            words: Vec::new(),
+            single_bytes: Vec::new(),
+            async_readers: Vec::new(),
+            lists: ReaderLists::default(),
+        }
     }
 
     /// Makes every byte unwritten, for the next block.
     pub fn reset(&mut self) {
         self.granules.fill(History::default());
+        self.async_readers.clear();
+        self.lists.clear();
+    }
+
+    #[inline(always)]
+    pub fn address_of(&self, offset: usize) -> u64 {
+        self.base.wrapping_add(offset as u64)
     }
 
     #[inline(always)]
@@ -134,6 +108,9 @@ impl SharedMemory {
         lane: usize,
     ) -> Result<(), Hazard> {
         let now = clock.stamp(lane);
+        if !self.async_readers.is_empty() {
+            self.outlast_readers(offset, N, clock)?;
+        }
         let same_value = self.bytes[offset..offset + N] == value[..N];
         self.update::<N>(
             offset,
@@ -141,18 +118,85 @@ impl SharedMemory {
             |history| history.write(state, same_value, clock, now),
         )?;
         if N == GRANULE {
-            self.granules[offset / GRANULE] = History { state, writer: now, readers: Default::default() };
+            self.granules[offset / GRANULE] = History::new(state, now);
         }
         self.bytes[offset..offset + N].copy_from_slice(&value[..N]);
         Ok(())
     }
 
-    /// Completes a `cp.async`: from here on it is an ordinary write, made now.
+    /// Reads a granule for the operation `ticket`. Only its first `bytes` need have been written.
     #[inline(always)]
-    pub fn land<const N: usize>(&mut self, offset: usize, now: Stamp) {
+    pub fn read_async(
+        &mut self,
+        offset: usize,
+        bytes: usize,
+        ticket: Ticket,
+        clock: &Clock,
+        lane: usize,
+    ) -> Result<[u8; GRANULE], Hazard> {
+        let (index, now) = (offset / GRANULE, clock.stamp(lane));
+        let value = *self.bytes.as_chunks().0.get(index).ok_or(Hazard::OutOfBounds)?;
+        match &self.granules[index] {
+            whole if whole.state != State::Split => whole.read_async(clock, now)?,
+            _ => self.read_parts_async(offset, bytes, clock, now)?,
+        }
+        if self.async_readers.is_empty() {
+            self.async_readers.resize(self.granules.len(), Readers::default());
+        }
+        self.lists.add(&mut self.async_readers[index], ticket);
+        Ok(value)
+    }
+
+    #[inline(never)]
+    fn read_parts_async(&mut self, offset: usize, bytes: usize, clock: &Clock, now: Stamp) -> Result<(), Hazard> {
+        let read = |history: &mut History| history.read_async(clock, now);
+        match bytes {
+            GRANULE => self.update::<GRANULE>(offset, read),
+            _ => (offset..offset + bytes).try_for_each(|byte| self.update::<1>(byte, read)),
+        }
+    }
+
+    /// Writes a granule for a TMA load that `lane` issues and that ends with `ticket`.
+    #[inline(always)]
+    pub fn write_async(
+        &mut self,
+        offset: usize,
+        value: [u8; GRANULE],
+        ticket: Ticket,
+        clock: &Clock,
+        lane: usize,
+    ) -> Result<(), Hazard> {
+        if offset + GRANULE > self.bytes.len() {
+            return Err(Hazard::OutOfBounds);
+        }
+        self.write::<GRANULE>(offset, &value, State::Bulk, clock, lane)?;
+        self.granules[offset / GRANULE].writer = ticket.as_stamp();
+        Ok(())
+    }
+
+    /// Describes what went wrong with an asynchronous access to a granule.
+    #[cold]
+    pub fn fault(&self, verb: &str, offset: usize, lane: usize, hazard: Hazard) -> Box<Fault> {
+        let code = if let Hazard::OutOfBounds = hazard { Code::IllegalAddress } else { Code::LaunchFailed };
+        Fault::new(code, lane, format!("shared {verb} at {:#x}: {hazard}", self.address_of(offset)))
+    }
+
+    #[inline(never)]
+    fn outlast_readers(&mut self, offset: usize, bytes: usize, clock: &Clock) -> Result<(), Hazard> {
+        let readers = &mut self.async_readers[offset / GRANULE];
+        self.lists.check(*readers, clock, |_| false).map_err(Hazard::Unfinished)?;
+        if bytes == GRANULE {
+            *readers = Readers::default();
+        }
+        Ok(())
+    }
+
+    /// Ends the flight of a `cp.async`: from here on it is a write by `writer`, in `state`.
+    #[inline(always)]
+    pub fn land<const N: usize>(&mut self, offset: usize, state: State, writer: Stamp) {
         let _infallible = self.update::<N>(offset, |history| {
             if history.state == State::InFlight {
-                (history.state, history.writer) = (State::Written, now);
+                (history.state, history.writer) = (state, writer);
             }
             Ok(())
         });

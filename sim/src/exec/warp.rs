@@ -2,12 +2,15 @@
 //!
 //! Lanes at the same instruction form a path. The path with the lowest address runs first and merges with any that it
 //! catches up with. One that reaches a collective instruction early stalls there until its partners arrive or exit.
+//! One that an instruction blocks steps aside for the others, and is tried again when the warp next runs.
 
 use super::async_copy::CopyQueue;
+use super::block::{Awaited, Blocks};
+use super::bulk_copy::StoreQueue;
 use super::counters::Footprints;
+use super::loans::Loans;
 use super::ordering::Clock;
 use super::registers::RegisterFile;
-use super::shared::SharedMemory;
 use super::{
     ALL_LANES, Counters, Fault, Instruction, JUNK, LANES, Launch, Machine, Mask, Members, Op, Outcome, Reg, each_lane,
 };
@@ -16,15 +19,33 @@ use crate::error::Code;
 pub struct Warp {
     pub registers: RegisterFile,
     pub clock: Clock,
+    pub status: Status,
     local: Vec<u8>,
     copies: CopyQueue,
     footprints: Footprints,
     paths: Paths,
 }
 
+/// What the instructions of `sm_90` and later remember about a warp.
+#[derive(Default)]
+pub struct Status {
+    pub loans: Loans,
+    pub stores: StoreQueue,
+    /// How many it has issued.
+    pub wgmmas: u64,
+    /// The lanes that have issued a `tcgen05.mma` since their last commit.
+    pub mma_issuers: Mask,
+    /// For each thread, if that is known.
+    pub registers: Option<u32>,
+    pub time: u64,
+}
+
 /// Why a warp stopped running.
 pub enum Pause {
     Barrier { id: u32, threads: Option<u32>, wait: bool },
+    ClusterArrive,
+    ClusterWait,
+    Blocked,
     Exited,
 }
 
@@ -33,6 +54,7 @@ impl Warp {
         Self {
             registers: RegisterFile::new(launch.program.rows),
             clock: Clock::new(0),
+            status: Status::default(),
             local: vec![0; launch.program.local_bytes as usize * LANES],
             copies: CopyQueue::default(),
             footprints: Footprints::default(),
@@ -40,11 +62,13 @@ impl Warp {
         }
     }
 
-    /// Starts again from the top as warp `index` of a block, keeping only the preset registers.
+    /// Starts again from the top as warp `index` of a cluster, keeping only the preset registers.
     pub fn reset(&mut self, launch: &Launch, index: usize, lanes: Mask) {
         self.registers.view().fill_with_junk(launch.program.preset_rows);
         self.local.fill((JUNK >> 8) as u8);
         self.clock = Clock::new(index);
+        self.status =
+            Status { loans: Loans::new(launch.program.slots), registers: launch.registers, ..Status::default() };
         self.copies.reset();
         self.footprints = Footprints::default();
         self.paths.waiting.clear();
@@ -57,22 +81,45 @@ impl Warp {
         self.paths.stopped_at
     }
 
-    pub fn run(&mut self, launch: &Launch, shared: &mut SharedMemory, counters: &mut Counters) -> Outcome<Pause> {
+    /// What has blocked the warp, if anything has.
+    pub fn awaited(&self) -> Option<Awaited> {
+        self.paths.blocked().map(|(_, awaited)| awaited)
+    }
+
+    pub fn run<'a>(
+        &'a mut self,
+        launch: &'a Launch,
+        blocks: Blocks<'a>,
+        counters: &'a mut Counters,
+        time_is_up: bool,
+    ) -> Outcome<Pause> {
+        for path in self.paths.waiting.iter_mut().filter(|path| path.state != State::Stalled) {
+            path.state = State::Ready;
+        }
         let mut machine = Machine {
             registers: self.registers.view(),
             active: 0,
             counters,
             in_main_loop: false,
             launch,
-            shared,
+            blocks,
             local: &mut self.local,
             clock: &mut self.clock,
             copies: &mut self.copies,
             footprints: &mut self.footprints,
+            status: &mut self.status,
+            awaited: None,
+            time_is_up,
         };
         while self.paths.alive != 0 {
             match self.paths.take_next() {
-                None => self.paths.release_stalled(&mut machine)?,
+                None => {
+                    if let Some((pc, _)) = self.paths.blocked() {
+                        self.paths.stopped_at = pc;
+                        return Ok(Pause::Blocked);
+                    }
+                    self.paths.release_stalled(&mut machine)?;
+                }
                 Some(path) => {
                     if let Some(pause) = self.paths.follow(path, &mut machine)? {
                         return Ok(pause);
@@ -88,7 +135,15 @@ impl Warp {
 struct Path {
     pc: usize,
     lanes: Mask,
-    stalled: bool,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Ready,
+    /// It waits for other lanes of the warp.
+    Stalled,
+    Blocked(Awaited),
 }
 
 #[derive(Default)]
@@ -102,16 +157,23 @@ struct Paths {
 
 impl Paths {
     fn take_next(&mut self) -> Option<Path> {
-        let ready = self.waiting.iter().enumerate().filter(|(_, path)| !path.stalled);
+        let ready = self.waiting.iter().enumerate().filter(|(_, path)| path.state == State::Ready);
         let (index, _) = ready.min_by_key(|(_, path)| path.pc)?;
         Some(self.waiting.swap_remove(index))
+    }
+
+    fn blocked(&self) -> Option<(usize, Awaited)> {
+        self.waiting.iter().find_map(|path| match path.state {
+            State::Blocked(awaited) => Some((path.pc, awaited)),
+            _ => None,
+        })
     }
 
     fn park(&mut self, pc: usize, lanes: Mask) {
         match self.waiting.iter_mut().find(|path| path.pc == pc) {
             _ if lanes == 0 => {}
-            Some(path) => *path = Path { pc, lanes: path.lanes | lanes, stalled: false },
-            None => self.waiting.push(Path { pc, lanes, stalled: false }),
+            Some(path) => *path = Path { pc, lanes: path.lanes | lanes, state: State::Ready },
+            None => self.waiting.push(Path { pc, lanes, state: State::Ready }),
         }
     }
 
@@ -135,6 +197,26 @@ impl Paths {
                         return Ok(None);
                     }
                     action(machine)?;
+                }
+                Op::Blocking { members, action } => {
+                    if let Some(members) = members
+                        && !self.gather(*members, lanes, machine)?
+                    {
+                        return Ok(None);
+                    }
+                    action(machine)?;
+                    if let Some(awaited) = machine.awaited.take() {
+                        machine.counters.instructions -= 1;
+                        self.waiting.push(Path { pc, lanes, state: State::Blocked(awaited) });
+                        return Ok(None);
+                    }
+                }
+                Op::ClusterBarrier { wait } => {
+                    if !self.await_lanes(self.alive, lanes, machine)? {
+                        return Ok(None);
+                    }
+                    self.park(pc + 1, lanes);
+                    return Ok(Some(if *wait { Pause::ClusterWait } else { Pause::ClusterArrive }));
                 }
                 Op::SyncWarp { members } => {
                     if !self.gather(Members::Named(*members), lanes, machine)? {
@@ -174,7 +256,7 @@ impl Paths {
                 }
                 Op::Exit => {
                     self.alive &= !active;
-                    self.waiting.iter_mut().for_each(|path| path.stalled = false);
+                    self.waiting.iter_mut().for_each(|path| path.state = State::Ready);
                     self.park(pc + 1, lanes & !active);
                     return Ok(None);
                 }
@@ -207,7 +289,7 @@ impl Paths {
         }
         // It is issued when the path comes back to it.
         machine.counters.instructions -= 1;
-        self.waiting.push(Path { pc: self.stopped_at, lanes, stalled: true });
+        self.waiting.push(Path { pc: self.stopped_at, lanes, state: State::Stalled });
         Ok(false)
     }
 
@@ -222,7 +304,7 @@ impl Paths {
         machine.clock.tick();
         for path in &mut self.waiting {
             machine.counters.instructions += 1;
-            (path.pc, path.stalled) = (path.pc + 1, false);
+            (path.pc, path.state) = (path.pc + 1, State::Ready);
         }
         Ok(())
     }

@@ -82,8 +82,13 @@ fn operand<'a>(lexer: &mut Lexer<'a>) -> Result<Operand<'a>> {
     } else if lexer.eat(b'[') {
         let base = lexer.word()?;
         let offset = if lexer.eat(b'+') || lexer.peek() == Some(b'-') { lexer.integer()? } else { 0 };
+        let address = Operand::Address { base, offset };
+        let coordinates = lexer.eat(b',').then(|| operand(lexer)).transpose()?;
         lexer.expect(b']')?;
-        Operand::Address { base, offset }
+        match coordinates {
+            Some(coordinates) => Operand::Tensor { map: address.into(), coordinates: coordinates.into() },
+            None => address,
+        }
     } else {
         let name = lexer.word()?;
         if lexer.eat(b'|') { Operand::Pair(name, lexer.word()?) } else { Operand::Name(name) }

@@ -39,6 +39,14 @@ pub struct Function {
     pub max_threads: Option<u32>,
     /// `.reqntid`.
     pub required_block: Option<[u32; 3]>,
+    /// `.maxnreg`.
+    pub max_registers: Option<u32>,
+    /// `.reqnctapercluster`.
+    pub required_cluster: Option<[u32; 3]>,
+    /// `.explicitcluster`.
+    pub needs_cluster: bool,
+    /// `.maxclusterrank`.
+    pub max_cluster_size: Option<u32>,
     body: lexer::Position,
 }
 
@@ -96,6 +104,11 @@ pub enum Operand<'a> {
     Address {
         base: &'a str,
         offset: i64,
+    },
+    /// `[map + offset, {x, y}]`
+    Tensor {
+        map: Box<Operand<'a>>,
+        coordinates: Box<Operand<'a>>,
     },
     /// `{a, b}`
     Vector(Vec<Operand<'a>>),

@@ -58,8 +58,16 @@ fn function(lexer: &mut Lexer) -> Result<Option<(String, Function)>> {
             function.max_threads = Some(dimensions(lexer)?.into_iter().fold(1, u32::saturating_mul));
         } else if lexer.eat_word(".reqntid") {
             function.required_block = Some(dimensions(lexer)?);
-        } else if lexer.eat_word(".minnctapersm") || lexer.eat_word(".maxnreg") {
-            // These steer ptxas; their effect arrives as the cubin's register count.
+        } else if lexer.eat_word(".reqnctapercluster") {
+            function.required_cluster = Some(dimensions(lexer)?);
+        } else if lexer.eat_word(".explicitcluster") {
+            function.needs_cluster = true;
+        } else if lexer.eat_word(".maxclusterrank") {
+            function.max_cluster_size = Some(lexer.integer()?);
+        } else if lexer.eat_word(".maxnreg") {
+            function.max_registers = Some(lexer.integer()?);
+        } else if lexer.eat_word(".minnctapersm") {
+            // It steers ptxas; its effect arrives as the cubin's register count.
             lexer.integer::<u32>()?;
         } else if !lexer.eat_word(".noreturn") {
             return Err(lexer.error("this function directive is not implemented"));

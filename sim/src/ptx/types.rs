@@ -75,6 +75,8 @@ pub enum Space {
     Local,
     Const,
     Param,
+    /// `.shared::cluster`: the shared memory of every block in the cluster.
+    Cluster,
 }
 
 impl Space {
@@ -83,6 +85,7 @@ impl Space {
         match name {
             "global" => Some(Self::Global),
             "shared" | "shared::cta" => Some(Self::Shared),
+            "shared::cluster" => Some(Self::Cluster),
             "local" => Some(Self::Local),
             "const" => Some(Self::Const),
             "param" | "param::entry" | "param::func" => Some(Self::Param),

@@ -27,7 +27,8 @@ fn a_line_describes_the_launch_and_sums_over_its_blocks() {
         "kernel": "k", "arch": "sm_90", "grid": [3, 1, 1], "block": [32, 1, 1], "shared_bytes": 4096, "graph": false,
         "instructions": 3 * 11, "mma": 3, "global_sectors": 3 * 4, "global_bytes": 3 * 128, "shared_accesses": 3,
         "bank_conflicts": 0, "main_loop_bank_conflicts": 0, "worst_conflict": 1, "vram_peak_bytes": 2 * (2 << 20),
-        "global_fresh_sectors": 3 * 4, "global_fresh_bytes": 3 * 128,
+        "global_fresh_sectors": 3 * 4, "global_fresh_bytes": 3 * 128, "cluster": [1, 1, 1], "wgmma": 0,
+        "tcgen05_mma": 0, "tma_loads": 0, "tma_stores": 0, "mbarrier_phases": 0,
     });
     assert_eq!(report(3, &format!("ld.global.u32 %r0, [%in]; st.shared.u32 [%own], %r0; {MMA}")), expected);
 }

@@ -193,14 +193,14 @@ fn a_trap_fails_the_launch() {
 #[test]
 fn whatever_is_not_implemented_is_rejected_even_if_it_never_runs() {
     for (instruction, phrase) in [
-        ("nanosleep.u32 5;", "this instruction is not implemented"),
+        ("brkpt;", "this instruction is not implemented"),
         ("add.wobbly.s32 %r0, %t, %t;", "the modifier .wobbly"),
         ("div.rz.f32 %r0, %t, %t;", "only the forms with .rn"),
         ("add.s32 %r0, %t, %t, %t;", "the form with 4 operands"),
         ("trap %t;", "the form with 1 operands"),
         ("add.s32 %r0, %t, %in;", "a register of 64 bits"),
         ("add.f32 %r0, %t, 1;", "a literal has the wrong type"),
-        ("mov.u32 %r0, %clock;", "`%clock` is not declared"),
+        ("mov.u32 %r0, %smid;", "`%smid` is not declared"),
         ("mov.u32 %r16, 0;", "`%r16` is not declared"),
         ("ld.global.u32 %r0, [tile];", "another state space"),
         (".surfref s;", "this directive is not implemented"),

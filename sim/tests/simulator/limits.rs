@@ -59,7 +59,7 @@ fn a_launch_past_the_dimension_limits_is_refused_and_harms_nothing() {
     let mut gpu = card("sm_89");
     let function = load(&mut gpu, &kernel("sm_89", "")).unwrap();
     for (grid, block) in [([0, 1, 1], [1; 3]), ([1, 65536, 1], [1; 3]), ([1; 3], [1, 1, 65]), ([1; 3], [33, 32, 1])] {
-        let shape = LaunchShape { grid, block, dynamic_shared_bytes: 0 };
+        let shape = LaunchShape { grid, block, cluster: None, dynamic_shared_bytes: 0 };
         assert_fails(launch(&mut gpu, function, shape, [0; 2], NULL), InvalidValue, "exceeds");
     }
     launch(&mut gpu, function, shape(1, 1024), [0; 2], NULL).unwrap();

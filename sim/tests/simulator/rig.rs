@@ -31,7 +31,7 @@ pub fn card(arch: &str) -> Context {
 }
 
 pub fn shape(blocks: u32, threads: u32) -> LaunchShape {
-    LaunchShape { grid: [blocks, 1, 1], block: [threads, 1, 1], dynamic_shared_bytes: 0 }
+    LaunchShape { grid: [blocks, 1, 1], block: [threads, 1, 1], cluster: None, dynamic_shared_bytes: 0 }
 }
 
 pub fn load(gpu: &mut Context, ptx: &str) -> Result<Handle> {

@@ -1,0 +1,129 @@
+//! The matrices that `wgmma` and `tcgen05.mma` read from shared memory, as their descriptors lay them out.
+//!
+//! One instruction is 32 bytes deep in k. Here a "row" is one m of A or one n of B. With `W` the span of the swizzle,
+//! the granule of 16 bytes that holds an element is this far from the start, before its address is swizzled:
+//!
+//! ```text
+//!                                        no swizzle                          swizzled
+//! K-major    row r, granule c of its 2   r / 8 SBO + r % 8 * 16 + c LBO      r / 8 SBO + r % 8 W + 16 c
+//! MN-major   granule j of the rows, k    k / 8 LBO + k % 8 * 16 + j SBO      k / 8 SBO + k % 8 W + 16 j % W + 16 j / W LBO
+//! ```
+
+use super::ordering::{Clock, Ticket};
+use super::product::{Element, PANEL_BYTES, PANEL_ROWS, Panel, SLAB_ROWS, Slab};
+use super::shared::{GRANULE, SHARED_BASE, SharedMemory, Swizzle};
+use super::{LANES, Outcome};
+
+/// How an instruction says that an operand is to be read.
+#[derive(Clone, Copy)]
+pub struct Form {
+    pub element: Element,
+    pub mn_major: bool,
+    pub negated: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Matrix {
+    form: Form,
+    /// An offset into shared memory, which wraps if the descriptor points below it.
+    start: usize,
+    /// LBO and SBO.
+    leading: usize,
+    stride: usize,
+    swizzle: Swizzle,
+}
+
+/// The three 14-bit fields, in units of 16 bytes, and the base offset.
+const COMMON_FIELDS: u64 = 0x3fff | 0x3fff << 16 | 0x3fff << 32 | 7 << 49;
+
+impl Matrix {
+    pub fn of_wgmma(descriptor: u64, form: Form) -> Result<Self, String> {
+        let span = [16, 128, 64, 32][(descriptor >> 62) as usize];
+        Self::new(descriptor, descriptor & !(COMMON_FIELDS | 3 << 62), span, form)
+    }
+
+    pub fn of_tcgen05(descriptor: u64, form: Form) -> Result<Self, String> {
+        // Bit 46 is a version that must be set. Bit 61 would select a swizzle with 32-byte atoms.
+        let span = [16, 128, 64, 32][(descriptor >> 62) as usize];
+        Self::new(descriptor, descriptor & !(COMMON_FIELDS | 3 << 62) ^ 1 << 46, span, form)
+    }
+
+    fn new(descriptor: u64, wrong_bits: u64, span: usize, form: Form) -> Result<Self, String> {
+        let field = |first_bit: u32| (descriptor >> first_bit & 0x3fff) as usize * GRANULE;
+        // The base offset shifts the pattern of a swizzle, and has no effect without one.
+        let wrong_bits = wrong_bits | if span > GRANULE { descriptor & 7 << 49 } else { 0 };
+        if wrong_bits != 0 {
+            return Err(format!("bits {wrong_bits:#x} of the descriptor {descriptor:#x} are wrong or not implemented"));
+        }
+        let (start, swizzle) = (field(0).wrapping_sub(SHARED_BASE as usize), Swizzle::spanning(span));
+        Ok(Self { form, start, leading: field(16), stride: field(32), swizzle })
+    }
+
+    /// The offset of granule `index` of the eight rows from `8 * panel`.
+    #[inline(always)]
+    fn granule(&self, panel: usize, index: usize) -> usize {
+        let (Self { leading, stride, .. }, span) = (*self, self.swizzle.span());
+        let along = panel * PANEL_ROWS * self.form.element.bytes() / GRANULE * GRANULE;
+        let distance = match (self.form.mn_major, span == GRANULE) {
+            (false, true) => panel * stride + index / 2 * span + index % 2 * leading,
+            (false, false) => panel * stride + index / 2 * span + index % 2 * GRANULE,
+            (true, true) => index / 8 * leading + index % 8 * span + along / GRANULE * stride,
+            (true, false) => {
+                index / 8 * stride + index % 8 * span + (along & (span - 1)) + (along >> span.ilog2()) * leading
+            }
+        };
+        self.swizzle.apply(self.start.wrapping_add(distance))
+    }
+}
+
+/// One instruction's access to the shared memory of one block.
+pub(super) struct Reader<'a> {
+    pub name: &'static str,
+    pub shared: &'a mut SharedMemory,
+    pub clock: &'a Clock,
+    pub ticket: Ticket,
+    pub lane: usize,
+}
+
+impl Reader<'_> {
+    /// Reads the eight rows from `8 * panel`.
+    #[inline(always)]
+    pub fn panel(&mut self, matrix: &Matrix, panel: usize, out: &mut Panel) -> Outcome {
+        out.fill(&self.bytes(matrix, panel)?, matrix.form);
+        Ok(())
+    }
+
+    /// Reads the sixteen rows from `16 * slab`.
+    #[inline(always)]
+    pub fn slab(&mut self, matrix: &Matrix, slab: usize, out: &mut Slab) -> Outcome {
+        let mut panel = Panel::default();
+        for half in 0..SLAB_ROWS / PANEL_ROWS {
+            self.panel(matrix, 2 * slab + half, &mut panel)?;
+            out.take_rows(half, &panel);
+        }
+        Ok(())
+    }
+
+    pub fn bytes(&mut self, matrix: &Matrix, panel: usize) -> Outcome<[u8; PANEL_BYTES]> {
+        let mut bytes = [0; PANEL_BYTES];
+        if matrix.form.mn_major && matrix.form.element.bytes() == 1 {
+            // A granule holds one k of two panels.
+            for (index, part) in bytes.as_chunks_mut::<PANEL_ROWS>().0.iter_mut().enumerate() {
+                *part = self.granule(matrix.granule(panel, index))?.as_chunks().0[panel % 2];
+            }
+        } else {
+            for (index, part) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+                *part = self.granule(matrix.granule(panel, index))?;
+            }
+        }
+        Ok(bytes)
+    }
+
+    #[inline(always)]
+    fn granule(&mut self, offset: usize) -> Outcome<[u8; GRANULE]> {
+        match self.shared.read_async(offset, GRANULE, self.ticket, self.clock, self.lane) {
+            Ok(bytes) => Ok(bytes),
+            Err(hazard) => Err(self.shared.fault(self.name, offset, self.lane % LANES, hazard)),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The arithmetic of `wgmma` and `tcgen05.mma`, in steps of 16 rows of A by 8 columns of B.
+//!
+//! A column of 16 sums is one host vector, so B is only ever broadcast and may be in either order. Products are added
+//! in ascending k with one FP32 rounding each, which gives the bits of [`super::tensor_core`].
+
+use super::operand::Form;
+use crate::minifloat::Format;
+
+pub const PANEL_ROWS: usize = 8;
+pub const SLAB_ROWS: usize = 16;
+/// How deep one instruction is in k.
+pub const DEPTH_BYTES: usize = 32;
+pub const PANEL_BYTES: usize = PANEL_ROWS * DEPTH_BYTES;
+
+/// The accumulators of 16 rows by 8 columns, column after column: the bits of FP32 or of S32.
+pub type Sums = [[u32; SLAB_ROWS]; PANEL_ROWS];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Element {
+    Float(Format),
+    S8,
+    U8,
+}
+
+impl Element {
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        if let Self::Float(format) = self { format.bits() as usize / 8 } else { 1 }
+    }
+}
+
+/// What becomes of the sums.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Accumulation {
+    Float,
+    Wrapping,
+    Saturating,
+}
+
+/// Eight rows of an operand, in the order in which they were stored.
+#[repr(align(64))]
+pub struct Panel {
+    values: [f32; PANEL_BYTES],
+    depth: usize,
+    mn_major: bool,
+}
+
+impl Default for Panel {
+    fn default() -> Self {
+        Self { values: [0.0; PANEL_BYTES], depth: 0, mn_major: false }
+    }
+}
+
+impl Panel {
+    #[inline(always)]
+    pub fn fill(&mut self, bytes: &[u8; PANEL_BYTES], Form { element, mn_major, negated }: Form) {
+        let sign = u32::from(negated) << 31;
+        let of_bf16 = |bits: u16| f32::from_bits(u32::from(bits) << 16 ^ sign);
+        let pairs: [u16; PANEL_BYTES / 2] = bytemuck::cast(*bytes);
+        (self.depth, self.mn_major) = (DEPTH_BYTES / element.bytes(), mn_major);
+        match element {
+            Element::Float(Format::BF16) => self.convert(&pairs, of_bf16),
+            Element::Float(Format::F16) => {
+                self.convert(&pairs, |bits| Format::F16.decode(u32::from(bits) ^ sign >> 16) as f32);
+            }
+            Element::Float(format) => self.convert(bytes, |byte| of_bf16(format.byte_as_bf16(byte))),
+            Element::S8 => self.convert(bytes, |byte| (byte as i8).into()),
+            Element::U8 => self.convert(bytes, f32::from),
+        }
+    }
+
+    #[inline(always)]
+    fn convert<T: Copy>(&mut self, elements: &[T], value_of: impl Fn(T) -> f32) {
+        for (value, &element) in self.values.iter_mut().zip(elements) {
+            *value = value_of(element);
+        }
+    }
+}
+
+/// Sixteen rows of A, one k after another.
+#[derive(Clone, Default)]
+#[repr(align(64))]
+pub struct Slab([[f32; SLAB_ROWS]; DEPTH_BYTES]);
+
+impl Slab {
+    /// Makes a panel its upper or lower `half`.
+    #[inline(always)]
+    pub fn take_rows(&mut self, half: usize, panel: &Panel) {
+        let (row_step, k_step) = if panel.mn_major { (1, PANEL_ROWS) } else { (panel.depth, 1) };
+        for (k, rows) in self.0.iter_mut().enumerate().take(panel.depth) {
+            for (row, value) in rows[half * PANEL_ROWS..][..PANEL_ROWS].iter_mut().enumerate() {
+                *value = panel.values[(row * row_step + k * k_step) % PANEL_BYTES];
+            }
+        }
+    }
+
+    /// Takes its rows from 32-bit words, as registers and tensor memory hold them. `word(row, i)` is one of eight.
+    #[inline(always)]
+    pub fn take_words(&mut self, form: Form, word: impl Fn(usize, usize) -> u32) {
+        let mut panel = Panel::default();
+        for half in 0..SLAB_ROWS / PANEL_ROWS {
+            let mut words = [0; PANEL_BYTES / 4];
+            for (index, value) in words.iter_mut().enumerate() {
+                *value = word(half * PANEL_ROWS + index / 8, index % 8);
+            }
+            panel.fill(bytemuck::cast_ref(&words), form);
+            self.take_rows(half, &panel);
+        }
+    }
+
+    /// Adds the product of this slab and the columns of B in `panel`.
+    #[inline(always)]
+    pub fn multiply(&self, panel: &Panel, accumulation: Accumulation, sums: &mut Sums) {
+        let start = if accumulation == Accumulation::Float { bytemuck::cast(*sums) } else { Default::default() };
+        let totals = match (panel.depth, panel.mn_major) {
+            (16, false) => self.add_products::<16, 16, 1>(panel, start),
+            (16, true) => self.add_products::<16, 1, PANEL_ROWS>(panel, start),
+            (_, false) => self.add_products::<32, 32, 1>(panel, start),
+            (_, true) => self.add_products::<32, 1, PANEL_ROWS>(panel, start),
+        };
+        if accumulation == Accumulation::Float {
+            *sums = bytemuck::cast(totals);
+            return;
+        }
+        // Thirty-two products of bytes stay below 2^22, where FP32 is exact and adding this leaves them in the low bits.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        for (sum, total) in sums.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
+            let total = (total + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
+            *sum = match accumulation {
+                Accumulation::Saturating => (*sum as i32).saturating_add(total as i32) as u32,
+                _ => sum.wrapping_add(total),
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn add_products<const DEPTH: usize, const COLUMN_STEP: usize, const K_STEP: usize>(
+        &self,
+        panel: &Panel,
+        mut sums: [[f32; SLAB_ROWS]; PANEL_ROWS],
+    ) -> [[f32; SLAB_ROWS]; PANEL_ROWS] {
+        for (k, a) in self.0[..DEPTH].iter().enumerate() {
+            for (column, sums) in sums.iter_mut().enumerate() {
+                let b = panel.values[column * COLUMN_STEP + k * K_STEP];
+                for row in 0..SLAB_ROWS {
+                    sums[row] = a[row].mul_add(b, sums[row]);
+                }
+            }
+        }
+        sums
+    }
+}
