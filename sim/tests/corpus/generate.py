@@ -1,47 +1,18 @@
 """Regenerates the conformance cases; needs no GPU. See README.md."""
 
-import json
 import os
-import re
-import subprocess
 import sys
-import tempfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import ml_dtypes
+import gluon_kernels
 import numpy as np
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-
-HERE = Path(__file__).resolve().parent
-FILL = 0xCD
-EXACT = (0, 0)
-DTYPES: dict[str, Any] = {
-    "f32": np.float32,
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "s8": np.int8,
-    "s32": np.int32,
-    "u32": np.uint32,
-    "u64": np.uint64,
-}
-TRITON_TYPES = {
-    "f32": "fp32",
-    "f16": "fp16",
-    "bf16": "bf16",
-    "e4m3": "fp8e4nv",
-    "e5m2": "fp8e5",
-    "s8": "i8",
-    "s32": "i32",
-}
+from writer import DTYPES, EXACT, FILL, Argument, Buffer, Tensor, compile_cuda, compile_triton, write_case
 
 Rng: TypeAlias = np.random.Generator
 
@@ -149,114 +120,6 @@ def convert(
     tl.store(WIDE + i, tl.load(E + i).to(tl.bfloat16))
 
 
-# Writing a case
-
-
-@dataclass
-class Buffer:
-    """An input, or with a tolerance of (atol, rtol) an output and its expected contents."""
-
-    name: str
-    dtype: str
-    values: Any
-    tolerance: tuple[float, float] | None = None
-    fill: int = FILL
-
-    def write(self, folder: Path) -> dict[str, Any]:
-        data = np.ascontiguousarray(np.asarray(self.values).astype(DTYPES[self.dtype]))
-        file = self.name + (".expected.bin" if self.tolerance else ".bin")
-        (folder / file).write_bytes(data.tobytes())
-        entry = {"name": self.name, "dtype": self.dtype, "shape": data.shape, "bytes": data.nbytes}
-        if self.tolerance is None:
-            return {**entry, "input": file}
-        return {**entry, "fill": self.fill, "expected": file, "atol": self.tolerance[0], "rtol": self.tolerance[1]}
-
-
-Argument = Buffer | int | float
-
-
-@dataclass
-class Kernel:
-    ptx: str
-    producer: str
-    entry: str
-    block: list[int]
-    shared_bytes: int = 0
-    unused_pointers: tuple[str, ...] = ()
-
-
-def tool(name: str) -> Path:
-    return Path(os.environ["CUDA_HOME"]) / "bin" / name
-
-
-def parameter(argument: Argument) -> dict[str, Any]:
-    if isinstance(argument, Buffer):
-        return {"type": "ptr", "buffer": argument.name}
-    if isinstance(argument, float):
-        return {"type": "f32", "value": float(np.float32(argument))}
-    return {"type": "u32", "value": argument}
-
-
-def write_case(folder: Path, kernel: Kernel, grid: list[int], arguments: list[Argument], about: str) -> None:
-    ptx = re.sub(r"(?ms)^\s*\.section\s+\.debug.*", "", kernel.ptx)
-    lines = (re.sub(r"[ \t]+", " ", line.split("//")[0]).strip() for line in ptx.splitlines())
-    ptx = "".join(f"{line}\n" for line in lines if line and not re.match(r"\.(loc|file)\s|\$L__(tmp|func_)\w+:", line))
-    target = re.findall(r"\.target (\w+)", ptx)[0]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "kernel.ptx").write_text(ptx)
-    subprocess.run([tool("ptxas"), f"-arch={target}", folder / "kernel.ptx", "-o", os.devnull], check=True)
-
-    unused = [{"type": "ptr", "buffer": None, "note": note} for note in kernel.unused_pointers]
-    launch = {
-        "about": about,
-        "producer": kernel.producer,
-        "entry": kernel.entry,
-        "target": target,
-        "grid": grid,
-        "block": kernel.block,
-        "cluster": [1, 1, 1],
-        "dynamic_shared_bytes": kernel.shared_bytes,
-    }
-    tables = {
-        "params": [parameter(argument) for argument in arguments] + unused,
-        "buffers": [argument.write(folder) for argument in arguments if isinstance(argument, Buffer)],
-    }
-    fields = [f' "{key}": {json.dumps(value)}' for key, value in launch.items()]
-    for key, rows in tables.items():
-        fields.append(f' "{key}": [\n' + ",\n".join(f"  {json.dumps(row)}" for row in rows) + "\n ]")
-    (folder / "case.json").write_text("{\n" + ",\n".join(fields) + "\n}\n")
-
-
-def compile_triton(sm: int, function: Any, arguments: list[Argument], constants: dict[str, Any], warps: int) -> Kernel:
-    signature, attributes = {}, {}
-    for index, (name, argument) in enumerate(zip(function.arg_names, arguments, strict=False)):
-        if isinstance(argument, Buffer):
-            signature[name] = "*" + TRITON_TYPES[argument.dtype]
-        else:
-            signature[name] = "fp32" if isinstance(argument, float) else "i32"
-        if isinstance(argument, Buffer) or (isinstance(argument, int) and argument % 16 == 0):
-            attributes[(index,)] = [["tt.divisibility", 16]]
-    signature.update(dict.fromkeys(constants, "constexpr"))
-    compiled = triton.compile(
-        triton.compiler.ASTSource(function, signature, constants, attributes),
-        target=GPUTarget("cuda", sm, 32),
-        options={"num_warps": warps, "num_stages": 3, "ptx_version": 88},
-    )
-    meta, producer = compiled.metadata, f"triton {triton.__version__}"
-    assert meta.global_scratch_size == 0 and meta.profile_scratch_size == 0
-    scratch = ("global scratch", "profile scratch")
-    return Kernel(compiled.asm["ptx"], producer, meta.name, [32 * meta.num_warps, 1, 1], meta.shared, scratch)
-
-
-def compile_cuda(entry: str, block: list[int]) -> Kernel:
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch) / "kernel.ptx"
-        flags = ["-ptx", "-arch=sm_89", "-std=c++17", f"-DCASE_{entry}"]
-        subprocess.run([tool("nvcc"), *flags, HERE / "kernels.cu", "-o", output], check=True)
-        ptx = output.read_text()
-    return Kernel(ptx, "nvcc " + re.findall(r", V([\d.]+)", ptx)[0], entry, block)
-
-
 # Inputs and mathematical definitions
 
 
@@ -320,6 +183,41 @@ def attention_case(folder: Path, rng: Rng) -> None:
     kernel = compile_triton(120, attention, arguments, {"BM": 64, "BN": 32, "D": head}, 4)
     about = f"bf16 attention, 1 x {queries} queries x {keys} keys, head {head}, tile 64x32"
     write_case(folder, kernel, [1, 1, 1], arguments, about)
+
+
+def tile_case(
+    sm: int,
+    dtype: str,
+    size: tuple[int, int, int],
+    folder: Path,
+    rng: Rng,
+    b_nk: bool = True,
+    a_held: bool = False,
+    blocks: int = 1,
+    read: str = "32x32b",
+) -> None:
+    """One tile by wgmma or tcgen05, in and out through TMA. A `held` A is in registers or in tensor memory."""
+    m, n, k = size
+    a, b = operand(rng, dtype, (m, k), exact=True), operand(rng, dtype, (k, n), exact=True)
+    out, sums = ("s32", tl.int32) if dtype == "s8" else ("bf16", tl.float32)
+    by_rows, whole = ([[1, 0]], [[0, 0]]) if blocks == 2 else ([], [])
+    arguments: list[Argument] = [
+        Tensor(Buffer("a", dtype, a), [m, k], by_rows),
+        Tensor(Buffer("b", dtype, b.T if b_nk else b), [n, k] if b_nk else [k, n], whole if sm == 90 else by_rows),
+        Tensor(Buffer("out", out, a @ b, EXACT), [m, n], by_rows),
+    ]
+    constants = {"B_NK": b_nk, "A_HELD": a_held, "SUMS": sums} | ({} if sm == 90 else {"READ": read})
+    function = gluon_kernels.wgmma if sm == 90 else gluon_kernels.tcgen05
+    about = f"{dtype} tile {m}x{n}x{k} by {blocks} block(s), A[M,K] B[{'N,K' if b_nk else 'K,N'}], {out} out"
+    write_case(folder, compile_triton(sm, function, arguments, constants, 4, blocks), [blocks, 1, 1], arguments, about)
+
+
+def halo_case(folder: Path, rng: Rng) -> None:
+    image = rounded(rng.standard_normal((6, 13, 56)), "bf16")
+    box = Buffer("out", "bf16", np.pad(image, ((1, 1), (2, 1), (0, 8))), EXACT)
+    arguments: list[Argument] = [Tensor(Buffer("image", "bf16", image), [8, 16, 64]), box, -1, -2]
+    about = "a box of 8 x 16 pixels of 64 channels that starts at (-1, -2) and overhangs its image on every side"
+    write_case(folder, compile_triton(90, gluon_kernels.halo, arguments, {}, 4), [1, 1, 1], arguments, about)
 
 
 def convert_case(folder: Path, rng: Rng) -> None:
@@ -397,6 +295,17 @@ CASES: dict[str, Callable[[Path, Rng], None]] = {
     "sm89_convert": convert_case,
     "sm89_cuda_divergent": divergent_case,
     "sm89_cuda_local": local_case,
+    "sm90_tma_halo": halo_case,
+    "sm90_wgmma_bf16": partial(tile_case, 90, "bf16", (64, 256, 64)),
+    "sm90_wgmma_e4m3": partial(tile_case, 90, "e4m3", (64, 32, 128)),
+    "sm90_wgmma_s8": partial(tile_case, 90, "s8", (64, 32, 128)),
+    "sm90_wgmma_held_kn": partial(tile_case, 90, "bf16", (64, 128, 128), b_nk=False, a_held=True),
+    "sm90_wgmma_multicast": partial(tile_case, 90, "bf16", (128, 64, 64), blocks=2),
+    "sm100_tcgen05_bf16": partial(tile_case, 100, "bf16", (128, 256, 64)),
+    "sm100_tcgen05_e4m3": partial(tile_case, 100, "e4m3", (64, 64, 128)),
+    "sm100_tcgen05_s8": partial(tile_case, 100, "s8", (128, 32, 128)),
+    "sm100_tcgen05_held_kn": partial(tile_case, 100, "bf16", (128, 128, 64), b_nk=False, a_held=True),
+    "sm100_tcgen05_pair": partial(tile_case, 100, "bf16", (256, 128, 64), blocks=2, read="16x256b"),
     "sm120_mm_bf16": partial(matmul_case, 120, "bf16", (64, 64, 128), (64, 64, 32), b_nk=False, out="bf16"),
     "sm120_attn_bf16": attention_case,
 }

@@ -26,7 +26,7 @@ fn assert_mutant_fails(case: &str, from: &str, to: &str, phrase: &str) {
 fn every_case_passes() {
     let entries = fs::read_dir(corpus()).unwrap().map(|entry| entry.unwrap().path());
     let cases = Vec::from_iter(entries.filter(|path| path.join("case.json").exists()));
-    assert_eq!(cases.len(), 9);
+    assert_eq!(cases.len(), 20);
     for case in cases {
         assert_eq!(run(&case, false).map_err(|error| error.to_string()), Ok(Verdict::Passed), "{}", case.display());
     }
