@@ -12,9 +12,8 @@
 // seldom does, because weights may grow to 2^8 before a row's maximum is moved.
 
 #include "native_attention.cuh"
+#include "ptx_pairs.cuh"
 #include "tensor_memory.cuh"
-
-DEVICE float2 both(float x) { return make_float2(x, x); }
 
 // 2^x for x up to 127, without the special-function unit, and to a relative error of 1.1e-4. Adding 1.5 * 2^23 leaves
 // the nearest integer in the low bits, from where it is shifted into the exponent of a cubic in what remains.

@@ -69,12 +69,12 @@ private:
                 ptx::tma_load_for_pair(to, weights[i], full);
             }
         };
-        for_each_tile<OwnTile>(p, [&](const OwnTile& tile) { tile.for_each_slice(maps, fill); });
+        for_each_tile<OwnTile>(p, [&](const OwnTile& tile, u32) { tile.for_each_slice(maps, fill); });
     }
 
     DEVICE void issue(const Arguments& p) {
         if (cluster_rank() != 0) return;
-        for_each_tile<OwnTile>(p, [&](const OwnTile& tile) {
+        for_each_tile<OwnTile>(p, [&](const OwnTile& tile, u32) {
             const u32 low_rank = tile.low_rank_slices();
             multiply<F>(tile.base_slices() + (F == Format::kBf16 ? low_rank : 0));
             if (F != Format::kBf16 && low_rank) multiply<Format::kBf16>(low_rank);
@@ -104,23 +104,24 @@ private:
 
     // A warp reaches 32 rows, which are two strips of each panel, and shares them with one of the other group.
     DEVICE void work(const Arguments& p, Worker worker) {
-        for_each_tile<OwnTile>(p, [&](const OwnTile& tile) {
-            const u32 places = F != Format::kBf16 && tile.low_rank_slices() ? 2 : 1;
+        for_each_tile<OwnTile>(p, [&](const OwnTile& tile, u32) {
+            const bool is_split = F != Format::kBf16 && tile.low_rank_slices();
             const int lane = worker.group() * kStripRows, row = worker.quarter() * kWarp + lane;
 #pragma unroll 1
             for (int panel = 0; panel < kPanels; panel++) {
                 Strip<float> sums;
-                read(sums, tile, row, panel, places, own_lanes(worker, lane) + panel * kStripCols);
+                read(sums, tile, row, panel, is_split, own_lanes(worker, lane) + panel * kStripCols);
                 if (panel == kPanels - 1) {
                     leave_tensor_memory();
-                    for (u32 place = 0; place < places; place++) shared().sums.empty(sum_use_++).arrive_in(1);
+                    shared().sums.empty(sum_use_++).arrive_in(1);
+                    if (is_split) shared().sums.empty(sum_use_++).arrive_in(1);
                 }
                 tile.template finish<F>(sums, row, panel);
             }
         });
     }
 
-    DEVICE void read(Strip<float>& sums, const OwnTile& tile, int row, int panel, u32 places, u32 offset) const {
+    DEVICE void read(Strip<float>& sums, const OwnTile& tile, int row, int panel, bool is_split, u32 offset) const {
         const auto load = [&](Strip<float>& to, u32 use) {
             enter_tensor_memory(shared().sums.full(use), shared().sums.lap(use));
             ptx::tmem_load(to, sums_at(use) + offset);
@@ -133,11 +134,15 @@ private:
             scales.apply(sums, [&](int n, int i) {
                 return F == Format::kInt8 ? float(__float_as_int(sums[n].r[i])) : sums[n].r[i];
             });
-            if (places == 1) return;
+            if (!is_split) return;
             Strip<float> low_rank;
             load(low_rank, sum_use_ + 1);
 #pragma unroll
-            for (int i = 0; i < kStripCols / 2; i++) sums[i / 4].r[i % 4] += low_rank[i / 4].r[i % 4];
+            for (int i = 0; i < kStripCols / 2; i += 2) {
+                float *to = &sums[i / 4].r[i % 4], *from = &low_rank[i / 4].r[i % 4];
+                const float2 total = ptx::add(make_float2(to[0], to[1]), make_float2(from[0], from[1]));
+                to[0] = total.x, to[1] = total.y;
+            }
         }
     }
 

@@ -67,7 +67,7 @@ private:
                 ptx::tma_load_to_both(to, weights[i], full);
             }
         };
-        for_each_tile<OwnTile>(p, [&](const OwnTile& tile) { tile.for_each_slice(maps, fill); });
+        for_each_tile<OwnTile>(p, [&](const OwnTile& tile, u32) { tile.for_each_slice(maps, fill); });
     }
 
     DEVICE explicit Loop(Worker worker) : worker_(worker) {}
@@ -79,10 +79,9 @@ private:
     DEVICE static int panel(int strip) { return kTakesTurns ? 0 : strip; }
 
     DEVICE void work(const Arguments& p) {
-        u32 count = 0;
-        for_each_tile<OwnTile>(p, [&](const OwnTile& tile) {
+        for_each_tile<OwnTile>(p, [&](const OwnTile& tile, u32 count) {
             const u32 turn = count / kWorkerGroups;
-            if (kTakesTurns && count++ % kWorkerGroups != worker_.group()) {
+            if (kTakesTurns && count % kWorkerGroups != worker_.group()) {
                 use_ += tile.base_slices() + tile.low_rank_slices();
                 return;
             }

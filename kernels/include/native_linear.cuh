@@ -6,6 +6,7 @@
 
 #include "linear.cuh"
 #include "native_product.cuh"
+#include "ptx_pairs.cuh"
 
 // These are mirrored in src/tensor/cuda/launch/linear.rs.
 struct NativeLayers {
@@ -32,8 +33,9 @@ public:
 
     DEVICE LinearTile(const NativeLayers& p, u32 index)
         : which_(index >= p.ends[0]), layer_(p.layers[which_]), panel_width_(kStripCols / layer_.operand_count()) {
-        origin_ = own_tile(index - (which_ ? p.ends[0] : 0), out().rows(), out().cols(), kClusterBlocks * kBlockRows,
-                           Panels * panel_width_);
+        origin_ = own_tile(index - (which_ ? p.ends[0] : 0), out().rows(), out().cols() * layer_.operand_count(),
+                           kClusterBlocks * kBlockRows, Panels * kStripCols);
+        origin_.column = origin_.column / u32(kStripCols) * panel_width_;
         origin_.row += cluster_rank() * kBlockRows;
     }
 
@@ -101,10 +103,11 @@ public:
         for (int half = 0; half < 2; half++) {
             by_row_[half] = scale_of(f.x.clamped_row(tile.origin(row, panel).row + Accumulator::row(half)));
         }
-#pragma unroll
-        for (int i = 0; i < kStripCols / kWarp; i++) {
-            by_column_[i] = scale_of(f.weights.row(tile.weight_index(panel, i * kWarp + lane_id())));
-        }
+        // A lane's columns lie in one box, and so in one matrix.
+        const int2 place = f.weights.locate(tile.weight_index(panel, 4 * lane_id()),
+                                            [](int part, int within) { return make_int2(part, within); });
+        const auto at = [&](int i) { return scale_of(f.weights.parts[place.x].clamped_row(place.y + i)); };
+        by_column_ = make_float4(at(0), at(1), at(2), at(3));
     }
 
     // `sum(n, i)` gives an unscaled value of an accumulator.
@@ -112,18 +115,21 @@ public:
     DEVICE void apply(Strip<float>& scaled, Sum sum) const {
         float* by_column = Staging<StripTiling>::buffer();
         __syncwarp();
-#pragma unroll
-        for (int i = 0; i < kStripCols / kWarp; i++) by_column[i * kWarp + lane_id()] = by_column_[i];
+        reinterpret_cast<float4*>(by_column)[lane_id()] = by_column_;
         __syncwarp();
 #pragma unroll
         for (int n = 0; n < kStripCols / 8; n++) {
             const float2 pair = *reinterpret_cast<float2*>(by_column + n * 8 + Accumulator::column());
 #pragma unroll
-            for (int i = 0; i < 4; i++) scaled[n].r[i] = sum(n, i) * by_row_[i / 2] * (i % 2 ? pair.y : pair.x);
+            for (int i = 0; i < 4; i += 2) {
+                const float2 two = make_float2(sum(n, i), sum(n, i + 1));
+                const float2 product = ptx::multiply(ptx::multiply(two, both(by_row_[i / 2])), pair);
+                scaled[n].r[i] = product.x, scaled[n].r[i + 1] = product.y;
+            }
         }
     }
 
 private:
     float by_row_[2];
-    float by_column_[kStripCols / kWarp];
+    float4 by_column_;
 };

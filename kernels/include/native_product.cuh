@@ -28,12 +28,13 @@ constexpr int kWeightBoxRows = 64;
 
 DEVICE u32 cluster_rank() { return blockIdx.x % kClusterBlocks; }
 
-// Calls `f(tile)` for each of this block's, in order.
+// Calls `f(tile, count)` for each of this block's, in order, with how many came before it.
 template <class OwnTile, class F>
 DEVICE void for_each_tile(const typename OwnTile::Arguments& p, F f) {
+    const u32 clusters = gridDim.x / kClusterBlocks;
 #pragma unroll 1
-    for (u32 index = blockIdx.x / kClusterBlocks; index < OwnTile::count(p); index += gridDim.x / kClusterBlocks) {
-        f(OwnTile(p, index));
+    for (u32 index = blockIdx.x / kClusterBlocks; index < OwnTile::count(p); index += clusters) {
+        f(OwnTile(p, index), index / clusters);
     }
 }
 

@@ -116,20 +116,4 @@ DEVICE void tcgen05_commit(u32 barrier) {
 // As `tma_load`, but the barrier may be the other block's.
 DEVICE void tma_load_for_pair(u32 to, Corner from, u32 barrier) { TMA_LOAD(".cta_group::2", ""); }
 
-// Two FP32 operations in one instruction.
-DEVICE float2 fma(float2 a, float2 b, float2 c) {
-    asm("{ .reg .b64 a, b, c; mov.b64 a, {%2, %3}; mov.b64 b, {%4, %5}; mov.b64 c, {%0, %1};"
-        " fma.rn.f32x2 c, a, b, c; mov.b64 {%0, %1}, c; }"
-        : "+f"(c.x), "+f"(c.y)
-        : "f"(a.x), "f"(a.y), "f"(b.x), "f"(b.y));
-    return c;
-}
-
-DEVICE float2 add(float2 a, float2 b) {
-    asm("{ .reg .b64 a, b; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %3}; add.rn.f32x2 a, a, b; mov.b64 {%0, %1}, a; }"
-        : "+f"(a.x), "+f"(a.y)
-        : "f"(b.x), "f"(b.y));
-    return a;
-}
-
 }  // namespace ptx

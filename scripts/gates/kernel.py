@@ -78,6 +78,10 @@ class Kernel:
     def native_instruction(self) -> str | None:
         return next((name for name in ("wgmma", "tcgen05") if f"{name}.mma" in self.ptx), None)
 
+    @property
+    def is_fallback(self) -> bool:
+        return self.target in ("sm_90", "sm_100") and not self.native_instruction
+
     @cached_property
     def flow(self) -> Flow:
         return Flow(self.code)

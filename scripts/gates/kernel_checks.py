@@ -21,6 +21,7 @@ HALF_TILE = (64, 128)
 NONE = at_most(0)
 
 UNCHECKED = [
+    Unchecked(4, "`mma.sync` loops on sm_90 and sm_100, by any gate", "native kernels do nearly all the work there"),
     Unchecked(9, "sector use where the demo does not go", "`verify` misaligns its rows on purpose"),
     Unchecked(9, "a native tile's FLOP for each byte", "the SASS does not show the size of a TMA load"),
     Unchecked(13, "the number of stages", "a `static_assert` holds it"),
@@ -38,7 +39,7 @@ def judge(kernel: Kernel) -> Iterator[Finding]:
             return Finding(rule, kernel.name, kernel.target, str(reason))
 
     yield from (finding(*check) for check in _of_any_kernel(kernel))
-    if kernel.uses_tensor_cores:
+    if kernel.uses_tensor_cores and not kernel.is_fallback:
         # The other checks rest on these two, and even their limits do.
         needs = [
             finding(Rule(2, "launches on the simulator", at_least(1)), lambda: len(kernel.launches)),

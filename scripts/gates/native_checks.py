@@ -37,6 +37,8 @@ def checks(k: Kernel) -> Iterator[Check]:
 
     yield Rule(13, "warnings from ptxas", NONE), lambda: len(k.warnings)
     yield Rule(13, "USETMAXREG", at_least(2)), count(k.code, lambda op: op.name == "USETMAXREG")
+    # With fewer, the workers would wait for ever for those that `setmaxnreg` asks for.
+    yield Rule(13, "registers at launch", at_least(168)), lambda: k.registers
     yield Rule(13, "barrier waits that cannot trap", NONE), lambda: _unbounded_waits(k)
     if k.native_instruction == "wgmma":
         yield Rule(13, "N of a wgmma", at_least(128)), lambda: min(map(_width, loop.mmas))
@@ -81,4 +83,6 @@ def _unbounded_waits(k: Kernel) -> int:
     waits = [loop for loop in innermost if any("TRYWAIT" in k.code[at].modifiers for at in loop.body)]
     if not waits:
         raise Unmeasurable("no loop waits for a barrier")
-    return sum(not may_trap(loop) for loop in waits)
+    # ptxas has a wait of its own in each of these, where the two blocks of a cluster meet.
+    handshakes = len(re.findall(r"tcgen05\.(?:de)?alloc\.cta_group::2", k.ptx))
+    return sum(not may_trap(loop) for loop in waits) - handshakes

@@ -24,7 +24,7 @@ pub fn plan(args: PlanArgs) -> Result<()> {
     let card = args.card.as_ref().and_then(named);
     let mut report = Engine::new(options.clone()).plan(&request, |engine| {
         if let Some(size) = args.vram.or(card.map(|(.., gib)| ByteSize(gib << 30))) {
-            // No kind of card needs more memory than one whose MMAs run at full rate.
+            // Cards whose MMAs run at full rate need the most scratch.
             let machine = card.map_or(Machine::L40S, |card| card.1);
             let native = Native::all(machine.native.filter(|_| options.kernels.native != Switch::Off));
             let selection = Selection { native, paths: options.kernels.paths(), ..Selection::new(machine) };

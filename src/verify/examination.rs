@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Spacing, cases};
+use super::{Kind, Spacing, cases};
 use crate::tensor::cuda::{Cuda, Family, Native, Selection};
 use crate::{Error, ErrorKind, Result};
 
-/// Enough for both the narrow grid and the card's own.
-const ROUNDS: u64 = 2;
+/// Each has other shapes, and every other one spreads over the whole card.
+const ROUNDS: u64 = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,8 +45,10 @@ fn check(gpu: &Cuda, family: Family) -> Result<()> {
         return Err(Error::request(format_args!("{} has no native kernels", gpu.capability())));
     }
     let card = Selection { native: Native::all(machine.native).filter(|own| own == family), ..Selection::new(machine) };
-    for case in cases() {
-        for seed in 0..ROUNDS {
+    // More runs give a race more chances on a card. The simulator reports one whether or not it strikes.
+    let rounds = if gpu.is_simulated() { 1 } else { ROUNDS };
+    for case in cases().into_iter().filter(|case| case.kind == Kind::Ragged || !gpu.is_simulated()) {
+        for seed in 0..rounds {
             let mut variants = case.variants(&card, seed, Spacing::Near);
             variants.retain(|variant| variant.family().is_some());
             if variants.is_empty() {

@@ -127,7 +127,7 @@ pub struct Variant {
 }
 
 impl Variant {
-    fn launches(&self) -> impl Iterator<Item = Launch> {
+    pub fn launches(&self) -> impl Iterator<Item = Launch> {
         self.fixture.lowered().iter().flat_map(|op| self.selection.unbound(op))
     }
 

@@ -8,7 +8,12 @@ use crate::support::{Golden, Picture, Render, Run};
 static ON_SM_89: LazyLock<Render> = LazyLock::new(|| Render::new(Golden("4b").request().on_gpu("sm_89")));
 
 fn check(golden: &'static str, arch: &str) {
-    Render::new(Golden(golden).request().on_gpu(arch)).assert_good(Golden(golden), arch);
+    // With two SMs, a native kernel's blocks take many tiles each.
+    let is_native = ["sm_90", "sm_100"].contains(&arch);
+    let run = Golden(golden).request().on_gpu(arch);
+    let render = Render::new(if is_native { run.env("SIMGPU_SMS", "2") } else { run });
+    render.assert_good(Golden(golden), arch);
+    assert_eq!(["linear", "attention"].map(|work| render.ran_natively(work)), [is_native; 2]);
 }
 
 #[test]

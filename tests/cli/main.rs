@@ -32,6 +32,7 @@ mod lora_engine;
 mod lora_reports;
 mod manual;
 mod models;
+mod native;
 mod on_demand;
 mod outputs;
 mod paths;

@@ -16,7 +16,7 @@ fn int8_stays_near_diffusers_on_the_trained_demo_and_is_recorded() {
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn int8_stays_near_diffusers_on_a_gpu_for_each_family() {
-    for (golden, arch) in [("4b-q8", "sm_86"), ("dev1", "sm_120")] {
+    for (golden, arch) in [("4b-q8", "sm_86"), ("dev1", "sm_120"), ("4b-q8", "sm_100")] {
         let request = Golden(golden).request().on_gpu(arch).set("--device-text-encoders", "cpu");
         assert!(Golden(golden).psnr(&request.set("--precision", "int8").render()) > 35.0, "{golden}");
     }
@@ -31,8 +31,14 @@ fn fp8_stays_near_diffusers_on_the_trained_demo_and_is_recorded() {
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
-fn fp8_stays_near_diffusers_with_either_mma_and_from_each_kind_of_weight() {
-    for (golden, arch) in [("4b-q8", "sm_89"), ("fp8-rows", "sm_120"), ("fp8-blocks", "sm_89")] {
+fn fp8_stays_near_diffusers_with_each_mma_and_from_each_kind_of_weight() {
+    for (golden, arch) in [
+        ("4b-q8", "sm_89"),
+        ("fp8-rows", "sm_120"),
+        ("fp8-blocks", "sm_89"),
+        ("4b-q8", "sm_90"),
+        ("fp8-rows", "sm_100"),
+    ] {
         let request = Golden(golden).request().on_gpu(arch).set("--device-text-encoders", "cpu");
         assert!(Golden(golden).psnr(&request.set("--precision", "fp8").render()) > FP8_PASS_MARK, "{golden}");
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use fluxcore::tensor::cuda::{Target, cubins};
-use fluxcore::verify::{Case, Kind, cases};
+use fluxcore::verify::{Case, Kind, Spacing, cases};
 use serde_json::Value;
 
 fn cases_for(target: Target) -> impl Iterator<Item = Case> {
@@ -41,7 +41,9 @@ fn every_kernel_matches_the_cpu_on_every_target_with_no_bank_conflict_in_a_main_
         let launched = BTreeSet::from_iter(launches.iter().map(|launch| launch["kernel"].as_str().unwrap()));
         assert_eq!(launched, ptxas_reports(target).into_iter().map(|(name, _)| name).collect());
 
-        for launch in launches.iter().filter(|launch| launch["mma"] != 0) {
+        for launch in
+            launches.iter().filter(|launch| ["mma", "wgmma", "tcgen05_mma"].iter().any(|key| launch[key] != 0))
+        {
             assert_eq!(launch["main_loop_bank_conflicts"], 0, "{launch}");
             assert!(launch["worst_conflict"].as_u64().unwrap() <= 2, "{launch}");
         }
@@ -67,5 +69,17 @@ fn no_kernel_spills_or_has_a_stack_and_each_has_a_ragged_case() {
             let clean = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
             assert!(report.contains(clean), "{name} on {target}: {report}");
         }
+    }
+}
+
+#[test]
+fn each_native_kernel_has_a_ragged_case_in_which_every_block_takes_three_tiles() {
+    for target in [Target(90), Target(100)] {
+        let ragged = cases().into_iter().filter(|case| case.kind == Kind::Ragged);
+        let variants = Vec::from_iter(ragged.flat_map(|case| case.variants(&crate::card_of(target), 0, Spacing::Near)));
+        let native = || variants.iter().flat_map(|variant| variant.launches()).filter(|launch| launch.family.is_some());
+        let busy = native().filter(|launch| launch.tiles >= 3 * launch.blocks()).map(|launch| launch.kernel);
+        let all = BTreeSet::from_iter(native().map(|launch| launch.kernel));
+        assert_eq!((all.len(), BTreeSet::from_iter(busy)), (9, all));
     }
 }

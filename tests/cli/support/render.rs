@@ -13,6 +13,8 @@ pub struct Launch {
     pub arch: String,
     pub graph: bool,
     mma: u64,
+    wgmma: u64,
+    tcgen05_mma: u64,
     main_loop_bank_conflicts: u64,
 }
 
@@ -31,11 +33,16 @@ impl Render {
     }
 
     pub fn mma(&self) -> u64 {
-        self.launches.iter().map(|launch| launch.mma).sum()
+        self.launches.iter().map(|launch| launch.mma + launch.wgmma + launch.tcgen05_mma).sum()
     }
 
     pub fn ran(&self, prefix: &str) -> bool {
         self.launches.iter().any(|launch| launch.kernel.starts_with(prefix))
+    }
+
+    /// Whether such a kernel issued a card's own MMAs.
+    pub fn ran_natively(&self, prefix: &str) -> bool {
+        self.launches.iter().any(|launch| launch.kernel.starts_with(prefix) && launch.wgmma + launch.tcgen05_mma > 0)
     }
 
     #[track_caller]
