@@ -107,10 +107,8 @@ impl Machine<'_> {
             let (ticket, block) = (self.clock.close(Queue::BulkStore), &mut *self.blocks.own);
             let mut cursor = GlobalCursor::new(self.launch.memory);
             for (offset, address, bytes) in rows.granules(start).filter(|&(_, _, bytes)| bytes > 0) {
-                let mut value = match block.shared.read_async(offset, bytes, ticket, self.clock, lane) {
-                    Ok(value) => value,
-                    Err(hazard) => return Err(block.shared.fault("TMA read", offset, lane, hazard)),
-                };
+                let values = block.shared.read_async(&[offset], bytes, ticket, self.clock, lane);
+                let [mut value] = values.map_err(|(_, hazard)| block.shared.fault("TMA read", offset, lane, hazard))?;
                 if self.launch.defect == Some(Defect::Wrong) {
                     value = spoil_granule(value);
                 }

@@ -9,6 +9,7 @@ mod barriers;
 mod block;
 mod bulk_copy;
 mod cluster;
+mod columns;
 mod counters;
 mod defect;
 mod global;

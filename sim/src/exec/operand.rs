@@ -4,13 +4,13 @@
 //! the granule of 16 bytes that holds an element is this far from the start, before its address is swizzled:
 //!
 //! ```text
-//!                                        no swizzle                          swizzled
-//! K-major    row r, granule c of its 2   r / 8 SBO + r % 8 * 16 + c LBO      r / 8 SBO + r % 8 W + 16 c
-//! MN-major   granule j of the rows, k    k / 8 LBO + k % 8 * 16 + j SBO      k / 8 SBO + k % 8 W + 16 j % W + 16 j / W LBO
+//!                                       no swizzle                       swizzled
+//! K-major   row r, granule c of its 2   r / 8 SBO + r % 8 * 16 + c LBO   r / 8 SBO + r % 8 W + 16 c
+//! MN-major  k, granule j of the rows    k / 8 LBO + k % 8 * 16 + j SBO   k / 8 SBO + k % 8 W + 16j % W + 16j / W LBO
 //! ```
 
 use super::ordering::{Clock, Ticket};
-use super::product::{Element, PANEL_BYTES, PANEL_ROWS, Panel, SLAB_ROWS, Slab};
+use super::product::{DEPTH_BYTES, Element, PANEL_BYTES, PANEL_ROWS, Panel, SLAB_ROWS, Slab};
 use super::shared::{GRANULE, SHARED_BASE, SharedMemory, Swizzle};
 use super::{LANES, Outcome};
 
@@ -59,20 +59,24 @@ impl Matrix {
         Ok(Self { form, start, leading: field(16), stride: field(32), swizzle })
     }
 
-    /// The offset of granule `index` of the eight rows from `8 * panel`.
+    /// The offsets of the granules that hold the eight rows from `8 * panel`, in ascending k within a row.
     #[inline(always)]
-    fn granule(&self, panel: usize, index: usize) -> usize {
+    fn granules<const N: usize>(&self, panel: usize) -> [usize; N] {
         let (Self { leading, stride, .. }, span) = (*self, self.swizzle.span());
         let along = panel * PANEL_ROWS * self.form.element.bytes() / GRANULE * GRANULE;
-        let distance = match (self.form.mn_major, span == GRANULE) {
-            (false, true) => panel * stride + index / 2 * span + index % 2 * leading,
-            (false, false) => panel * stride + index / 2 * span + index % 2 * GRANULE,
-            (true, true) => index / 8 * leading + index % 8 * span + along / GRANULE * stride,
-            (true, false) => {
-                index / 8 * stride + index % 8 * span + (along & (span - 1)) + (along >> span.ilog2()) * leading
-            }
+        // Where the panel starts, and the step to its second granule in k or to its next eight k.
+        let (first, step) = match (self.form.mn_major, span == GRANULE) {
+            (false, true) => (panel * stride, leading),
+            (false, false) => (panel * stride, GRANULE),
+            (true, true) => (along / GRANULE * stride, leading),
+            (true, false) => ((along & (span - 1)) + (along >> span.ilog2()) * leading, stride),
         };
-        self.swizzle.apply(self.start.wrapping_add(distance))
+        let mut offsets = [self.start.wrapping_add(first); N];
+        for (index, offset) in offsets.iter_mut().enumerate() {
+            let (spans, steps) = if self.form.mn_major { (index % 8, index / 8) } else { (index / 2, index % 2) };
+            *offset = self.swizzle.apply(offset.wrapping_add(spans * span + steps * step));
+        }
+        offsets
     }
 }
 
@@ -104,26 +108,19 @@ impl Reader<'_> {
         Ok(())
     }
 
+    #[inline(never)]
     pub fn bytes(&mut self, matrix: &Matrix, panel: usize) -> Outcome<[u8; PANEL_BYTES]> {
-        let mut bytes = [0; PANEL_BYTES];
         if matrix.form.mn_major && matrix.form.element.bytes() == 1 {
             // A granule holds one k of two panels.
-            for (index, part) in bytes.as_chunks_mut::<PANEL_ROWS>().0.iter_mut().enumerate() {
-                *part = self.granule(matrix.granule(panel, index))?.as_chunks().0[panel % 2];
-            }
-        } else {
-            for (index, part) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
-                *part = self.granule(matrix.granule(panel, index))?;
-            }
+            let pairs: [[u64; 2]; DEPTH_BYTES] = bytemuck::cast(self.granules::<DEPTH_BYTES>(matrix, panel)?);
+            return Ok(bytemuck::cast(pairs.map(|pair| pair[panel % 2])));
         }
-        Ok(bytes)
+        self.granules::<{ PANEL_BYTES / GRANULE }>(matrix, panel).map(bytemuck::cast)
     }
 
     #[inline(always)]
-    fn granule(&mut self, offset: usize) -> Outcome<[u8; GRANULE]> {
-        match self.shared.read_async(offset, GRANULE, self.ticket, self.clock, self.lane) {
-            Ok(bytes) => Ok(bytes),
-            Err(hazard) => Err(self.shared.fault(self.name, offset, self.lane % LANES, hazard)),
-        }
+    fn granules<const N: usize>(&mut self, matrix: &Matrix, panel: usize) -> Outcome<[[u8; GRANULE]; N]> {
+        let values = self.shared.read_async(&matrix.granules(panel), GRANULE, self.ticket, self.clock, self.lane);
+        values.map_err(|(offset, hazard)| self.shared.fault(self.name, offset, self.lane % LANES, hazard))
     }
 }

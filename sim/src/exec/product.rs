@@ -3,6 +3,7 @@
 //! A column of 16 sums is one host vector, so B is only ever broadcast and may be in either order. Products are added
 //! in ascending k with one FP32 rounding each, which gives the bits of [`super::tensor_core`].
 
+use super::columns::{self, Column};
 use super::operand::Form;
 use crate::minifloat::Format;
 
@@ -13,7 +14,7 @@ pub const DEPTH_BYTES: usize = 32;
 pub const PANEL_BYTES: usize = PANEL_ROWS * DEPTH_BYTES;
 
 /// The accumulators of 16 rows by 8 columns, column after column: the bits of FP32 or of S32.
-pub type Sums = [[u32; SLAB_ROWS]; PANEL_ROWS];
+pub type Sums = [Column; PANEL_ROWS];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Element {
@@ -111,21 +112,15 @@ impl Slab {
     /// Adds the product of this slab and the columns of B in `panel`.
     #[inline(always)]
     pub fn multiply(&self, panel: &Panel, accumulation: Accumulation, sums: &mut Sums) {
-        let start = if accumulation == Accumulation::Float { bytemuck::cast(*sums) } else { Default::default() };
-        let totals = match (panel.depth, panel.mn_major) {
-            (16, false) => self.add_products::<16, 16, 1>(panel, start),
-            (16, true) => self.add_products::<16, 1, PANEL_ROWS>(panel, start),
-            (_, false) => self.add_products::<32, 32, 1>(panel, start),
-            (_, true) => self.add_products::<32, 1, PANEL_ROWS>(panel, start),
-        };
         if accumulation == Accumulation::Float {
-            *sums = bytemuck::cast(totals);
-            return;
+            return self.add_products(panel, sums);
         }
-        // Thirty-two products of bytes stay below 2^22, where FP32 is exact and adding this leaves them in the low bits.
+        let mut totals = Sums::default();
+        self.add_products(panel, &mut totals);
+        // Thirty-two products of bytes stay below 2^22, so FP32 is exact, and adding this leaves them in the low bits.
         const ROUNDER: f32 = (3 << 22) as f32;
-        for (sum, total) in sums.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
-            let total = (total + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
+        for (sum, &total) in sums.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
+            let total = (f32::from_bits(total) + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
             *sum = match accumulation {
                 Accumulation::Saturating => (*sum as i32).saturating_add(total as i32) as u32,
                 _ => sum.wrapping_add(total),
@@ -134,19 +129,12 @@ impl Slab {
     }
 
     #[inline(always)]
-    fn add_products<const DEPTH: usize, const COLUMN_STEP: usize, const K_STEP: usize>(
-        &self,
-        panel: &Panel,
-        mut sums: [[f32; SLAB_ROWS]; PANEL_ROWS],
-    ) -> [[f32; SLAB_ROWS]; PANEL_ROWS] {
-        for (k, a) in self.0[..DEPTH].iter().enumerate() {
-            for (column, sums) in sums.iter_mut().enumerate() {
-                let b = panel.values[column * COLUMN_STEP + k * K_STEP];
-                for row in 0..SLAB_ROWS {
-                    sums[row] = a[row].mul_add(b, sums[row]);
-                }
-            }
+    fn add_products(&self, panel: &Panel, sums: &mut Sums) {
+        match (panel.depth, panel.mn_major) {
+            (16, false) => columns::add_products::<16, 16, 1>(&self.0, &panel.values, sums),
+            (16, true) => columns::add_products::<16, 1, PANEL_ROWS>(&self.0, &panel.values, sums),
+            (_, false) => columns::add_products::<32, 32, 1>(&self.0, &panel.values, sums),
+            (_, true) => columns::add_products::<32, 1, PANEL_ROWS>(&self.0, &panel.values, sums),
         }
-        sums
     }
 }

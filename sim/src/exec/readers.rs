@@ -26,15 +26,17 @@ impl ReaderLists {
         self.links.clear();
     }
 
+    /// A list with one more reader.
     #[inline(always)]
-    pub fn add(&mut self, readers: &mut Readers, ticket: Ticket) {
-        if !self.links.last().is_some_and(|last| last.ticket == ticket && last.rest == *readers) {
-            self.links.push(Link { ticket, rest: *readers, outlasted_by: 0 });
+    pub fn with(&mut self, rest: Readers, ticket: Ticket) -> Readers {
+        if !self.links.last().is_some_and(|last| last.ticket == ticket && last.rest == rest) {
+            self.links.push(Link { ticket, rest, outlasted_by: 0 });
         }
-        *readers = Readers(self.links.len() as u32);
+        Readers(self.links.len() as u32)
     }
 
     /// Fails with a reader that may still be running, other than those that are `excused`.
+    #[inline(always)]
     pub fn check(&mut self, readers: Readers, clock: &Clock, excused: impl Fn(Ticket) -> bool) -> Result<(), Ticket> {
         let (warp, mut next, mut all_over) = (1 << clock.warp(), readers, true);
         while let Some(link) = self.link(next).filter(|link| link.outlasted_by & warp == 0) {
@@ -50,6 +52,7 @@ impl ReaderLists {
         Ok(())
     }
 
+    #[inline(always)]
     fn link(&mut self, readers: Readers) -> Option<&mut Link> {
         self.links.get_mut(readers.0.checked_sub(1)? as usize)
     }

@@ -124,31 +124,38 @@ impl SharedMemory {
         Ok(())
     }
 
-    /// Reads a granule for the operation `ticket`. Only its first `bytes` need have been written.
+    /// Reads granules for the operation `ticket`, or fails with the offset of one. Only the first `bytes` of each matter.
     #[inline(always)]
-    pub fn read_async(
+    pub fn read_async<const N: usize>(
         &mut self,
-        offset: usize,
+        offsets: &[usize; N],
         bytes: usize,
         ticket: Ticket,
         clock: &Clock,
         lane: usize,
-    ) -> Result<[u8; GRANULE], Hazard> {
-        let (index, now) = (offset / GRANULE, clock.stamp(lane));
-        let value = *self.bytes.as_chunks().0.get(index).ok_or(Hazard::OutOfBounds)?;
-        match &self.granules[index] {
-            whole if whole.state != State::Split => whole.read_async(clock, now)?,
-            _ => self.read_parts_async(offset, bytes, clock, now)?,
+    ) -> Result<[[u8; GRANULE]; N], (usize, Hazard)> {
+        self.async_readers.resize(self.granules.len(), Readers::default());
+        // Neighbours mostly have the same writer and the same readers, so each answer is kept for the next.
+        let (mut safe, mut linked, mut values) = (None, None, [[0; GRANULE]; N]);
+        for (value, &offset) in values.iter_mut().zip(offsets) {
+            let index = offset / GRANULE;
+            *value = *self.bytes.as_chunks().0.get(index).ok_or((offset, Hazard::OutOfBounds))?;
+            let History { state, writer, .. } = self.granules[index];
+            if safe != Some((state, writer)) {
+                self.check_async(offset, bytes, clock, clock.stamp(lane)).map_err(|hazard| (offset, hazard))?;
+                safe = (state != State::Split).then_some((state, writer));
+            }
+            let readers = &mut self.async_readers[index];
+            *readers = match linked {
+                Some((before, after)) if before == *readers => after,
+                _ => linked.insert((*readers, self.lists.with(*readers, ticket))).1,
+            };
         }
-        if self.async_readers.is_empty() {
-            self.async_readers.resize(self.granules.len(), Readers::default());
-        }
-        self.lists.add(&mut self.async_readers[index], ticket);
-        Ok(value)
+        Ok(values)
     }
 
     #[inline(never)]
-    fn read_parts_async(&mut self, offset: usize, bytes: usize, clock: &Clock, now: Stamp) -> Result<(), Hazard> {
+    fn check_async(&mut self, offset: usize, bytes: usize, clock: &Clock, now: Stamp) -> Result<(), Hazard> {
         let read = |history: &mut History| history.read_async(clock, now);
         match bytes {
             GRANULE => self.update::<GRANULE>(offset, read),

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::columns::Column;
 use super::ordering::{Clock, Queue, Stamp, Ticket};
 use super::product::SLAB_ROWS;
 use super::readers::{ReaderLists, Readers};
@@ -12,9 +13,9 @@ use super::readers::{ReaderLists, Readers};
 const COLUMNS: usize = 512;
 pub const STRIPS: usize = 8;
 
-pub type Cell = [u32; SLAB_ROWS];
+type Cell = Column;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct History {
     writer: Option<Ticket>,
     readers: Readers,
@@ -116,7 +117,7 @@ impl TensorMemory {
             match history.writer {
                 None => return Err(by.refuse("read", column, "the memory is unwritten")),
                 Some(writer) if !by.comes_after(writer) => return Err(by.refuse("read", column, writer)),
-                Some(_) => self.lists.add(&mut history.readers, by.ticket),
+                Some(_) => history.readers = self.lists.with(history.readers, by.ticket),
             }
         }
         Ok(&self.cells[range])
@@ -125,7 +126,13 @@ impl TensorMemory {
     /// Claims cells for a store, or for an MMA that `adds` to them or not.
     pub fn write(&mut self, by: &Use, adds: bool) -> Result<(), String> {
         let range = self.locate("write", by)?;
-        for (column, history) in by.columns.clone().zip(&mut self.history[range]) {
+        // Neighbours mostly have the same history, and then the same verdict.
+        let (claimed, mut safe) = (History { writer: Some(by.ticket), readers: Readers::default() }, None);
+        for (column, slot) in by.columns.clone().zip(&mut self.history[range]) {
+            let history = std::mem::replace(slot, claimed);
+            if safe.replace(history) == Some(history) {
+                continue;
+            }
             match history.writer {
                 None if adds => return Err(by.refuse("read", column, "the accumulator is unwritten")),
                 Some(writer) if !by.comes_after(writer) => return Err(by.refuse("write", column, writer)),
@@ -133,7 +140,6 @@ impl TensorMemory {
             }
             let readers = self.lists.check(history.readers, by.clock, |reader| by.is_queued_behind(reader));
             readers.map_err(|reader| by.refuse("write", column, reader))?;
-            *history = History { writer: Some(by.ticket), readers: Readers::default() };
         }
         Ok(())
     }

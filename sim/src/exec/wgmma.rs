@@ -2,10 +2,11 @@
 //!
 //! Fragments are those of [`super::tensor_core`]: A is one of them, and D is one for every 8 columns.
 
+use super::columns;
 use super::loans::{Role, Slot};
 use super::operand::{Form, Matrix, Reader};
 use super::ordering::{Queue, WHOLE_WARP};
-use super::product::{Accumulation, PANEL_ROWS, Panel, SLAB_ROWS, Slab, Sums};
+use super::product::{Accumulation, Panel, Slab, Sums};
 use super::{ALL_LANES, LANES, Machine, Outcome, Reg, Registers};
 
 const WARPGROUP: usize = 4;
@@ -86,12 +87,7 @@ fn columns_of(registers: &Registers, d: &[Reg; 4]) -> Sums {
     let mut sums = Sums::default();
     for odd in 0..2 {
         let halves = [*registers.cells::<u32>(d[odd]), *registers.cells::<u32>(d[2 + odd])];
-        let rows: [[u32; 4]; SLAB_ROWS] = bytemuck::cast(halves);
-        for (row, values) in rows.iter().enumerate() {
-            for t in 0..PANEL_ROWS / 2 {
-                sums[2 * t + odd][row] = values[t];
-            }
-        }
+        [sums[odd], sums[2 + odd], sums[4 + odd], sums[6 + odd]] = columns::from_rows(bytemuck::cast_ref(&halves));
     }
     sums
 }
@@ -99,12 +95,7 @@ fn columns_of(registers: &Registers, d: &[Reg; 4]) -> Sums {
 #[inline(always)]
 fn write_fragment(registers: &mut Registers, d: &[Reg; 4], sums: &Sums) {
     for odd in 0..2 {
-        let mut rows = [[0u32; 4]; SLAB_ROWS];
-        for (row, values) in rows.iter_mut().enumerate() {
-            for t in 0..PANEL_ROWS / 2 {
-                values[t] = sums[2 * t + odd][row];
-            }
-        }
+        let rows = columns::to_rows(&[sums[odd], sums[2 + odd], sums[4 + odd], sums[6 + odd]]);
         let [upper, lower]: [[u32; LANES]; 2] = bytemuck::cast(rows);
         registers.write(d[odd], &upper, ALL_LANES);
         registers.write(d[2 + odd], &lower, ALL_LANES);
