@@ -107,8 +107,9 @@ impl Machine<'_> {
             let (ticket, block) = (self.clock.close(Queue::BulkStore), &mut *self.blocks.own);
             let mut cursor = GlobalCursor::new(self.launch.memory);
             for (offset, address, bytes) in rows.granules(start).filter(|&(_, _, bytes)| bytes > 0) {
-                let values = block.shared.read_async(&[offset], bytes, ticket, self.clock, lane);
-                let [mut value] = values.map_err(|(_, hazard)| block.shared.fault("TMA read", offset, lane, hazard))?;
+                let mut value = [0; GRANULE];
+                let read = block.shared.read_async([(offset, &mut value)].into_iter(), bytes, ticket, self.clock, lane);
+                read.map_err(|(_, hazard)| block.shared.fault("TMA read", offset, lane, hazard))?;
                 if self.launch.defect == Some(Defect::Wrong) {
                     value = spoil_granule(value);
                 }

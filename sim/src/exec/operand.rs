@@ -10,7 +10,7 @@
 //! ```
 
 use super::ordering::{Clock, Ticket};
-use super::product::{DEPTH_BYTES, Element, PANEL_BYTES, PANEL_ROWS, Panel, SLAB_ROWS, Slab};
+use super::product::{DEPTH_BYTES, Element, PANEL_BYTES, PANEL_ROWS, Packed};
 use super::shared::{GRANULE, SHARED_BASE, SharedMemory, Swizzle};
 use super::{LANES, Outcome};
 
@@ -90,37 +90,25 @@ pub(super) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Reads the eight rows from `8 * panel`.
-    #[inline(always)]
-    pub fn panel(&mut self, matrix: &Matrix, panel: usize, out: &mut Panel) -> Outcome {
-        out.fill(&self.bytes(matrix, panel)?, matrix.form);
-        Ok(())
-    }
-
-    /// Reads the sixteen rows from `16 * slab`.
-    #[inline(always)]
-    pub fn slab(&mut self, matrix: &Matrix, slab: usize, out: &mut Slab) -> Outcome {
-        let mut panel = Panel::default();
-        for half in 0..SLAB_ROWS / PANEL_ROWS {
-            self.panel(matrix, 2 * slab + half, &mut panel)?;
-            out.take_rows(half, &panel);
+    /// Reads as many of a matrix's first rows as `panels` holds.
+    pub fn read(&mut self, matrix: &Matrix, panels: &mut [Packed]) -> Outcome {
+        for (index, Packed(bytes)) in panels.iter_mut().enumerate() {
+            if matrix.form.mn_major && matrix.form.element.bytes() == 1 {
+                // A granule holds one k of two panels.
+                let mut pairs = [[0; GRANULE]; DEPTH_BYTES];
+                self.gather(&matrix.granules::<DEPTH_BYTES>(index), &mut pairs)?;
+                *bytes = bytemuck::cast(pairs.map(|pair| pair.as_chunks::<PANEL_ROWS>().0[index % 2]));
+            } else {
+                self.gather(&matrix.granules::<{ PANEL_BYTES / GRANULE }>(index), bytes.as_chunks_mut().0)?;
+            }
         }
         Ok(())
     }
 
-    #[inline(never)]
-    pub fn bytes(&mut self, matrix: &Matrix, panel: usize) -> Outcome<[u8; PANEL_BYTES]> {
-        if matrix.form.mn_major && matrix.form.element.bytes() == 1 {
-            // A granule holds one k of two panels.
-            let pairs: [[u64; 2]; DEPTH_BYTES] = bytemuck::cast(self.granules::<DEPTH_BYTES>(matrix, panel)?);
-            return Ok(bytemuck::cast(pairs.map(|pair| pair[panel % 2])));
-        }
-        self.granules::<{ PANEL_BYTES / GRANULE }>(matrix, panel).map(bytemuck::cast)
-    }
-
     #[inline(always)]
-    fn granules<const N: usize>(&mut self, matrix: &Matrix, panel: usize) -> Outcome<[[u8; GRANULE]; N]> {
-        let values = self.shared.read_async(&matrix.granules(panel), GRANULE, self.ticket, self.clock, self.lane);
-        values.map_err(|(offset, hazard)| self.shared.fault(self.name, offset, self.lane % LANES, hazard))
+    fn gather(&mut self, offsets: &[usize], values: &mut [[u8; GRANULE]]) -> Outcome {
+        let granules = offsets.iter().copied().zip(values);
+        let outcome = self.shared.read_async(granules, GRANULE, self.ticket, self.clock, self.lane);
+        outcome.map_err(|(offset, hazard)| self.shared.fault(self.name, offset, self.lane % LANES, hazard))
     }
 }

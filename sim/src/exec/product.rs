@@ -11,6 +11,8 @@ pub const PANEL_ROWS: usize = 8;
 pub const SLAB_ROWS: usize = 16;
 /// How deep one instruction is in k.
 pub const DEPTH_BYTES: usize = 32;
+/// The most that B can have: N is at most 256.
+pub const MAX_PANELS: usize = 32;
 pub const PANEL_BYTES: usize = PANEL_ROWS * DEPTH_BYTES;
 
 /// The accumulators of 16 rows by 8 columns, column after column: the bits of FP32 or of S32.
@@ -39,6 +41,15 @@ pub enum Accumulation {
 }
 
 /// Eight rows of an operand, in the order in which they were stored.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct Packed(pub [u8; PANEL_BYTES]);
+
+impl Packed {
+    pub const EMPTY: Self = Self([0; PANEL_BYTES]);
+}
+
+/// The same as numbers.
 #[repr(align(64))]
 pub struct Panel {
     values: [f32; PANEL_BYTES],
@@ -54,15 +65,15 @@ impl Default for Panel {
 
 impl Panel {
     #[inline(always)]
-    pub fn fill(&mut self, bytes: &[u8; PANEL_BYTES], Form { element, mn_major, negated }: Form) {
+    pub fn fill(&mut self, Packed(bytes): &Packed, Form { element, mn_major, negated }: Form) {
         let sign = u32::from(negated) << 31;
         let of_bf16 = |bits: u16| f32::from_bits(u32::from(bits) << 16 ^ sign);
-        let pairs: [u16; PANEL_BYTES / 2] = bytemuck::cast(*bytes);
+        let pairs: &[u16; PANEL_BYTES / 2] = bytemuck::cast_ref(bytes);
         (self.depth, self.mn_major) = (DEPTH_BYTES / element.bytes(), mn_major);
         match element {
-            Element::Float(Format::BF16) => self.convert(&pairs, of_bf16),
+            Element::Float(Format::BF16) => self.convert(pairs, of_bf16),
             Element::Float(Format::F16) => {
-                self.convert(&pairs, |bits| Format::F16.decode(u32::from(bits) ^ sign >> 16) as f32);
+                self.convert(pairs, |bits| Format::F16.decode(u32::from(bits) ^ sign >> 16) as f32);
             }
             Element::Float(format) => self.convert(bytes, |byte| of_bf16(format.byte_as_bf16(byte))),
             Element::S8 => self.convert(bytes, |byte| (byte as i8).into()),
@@ -71,7 +82,7 @@ impl Panel {
     }
 
     #[inline(always)]
-    fn convert<T: Copy>(&mut self, elements: &[T], value_of: impl Fn(T) -> f32) {
+    fn convert<T: Copy, const N: usize>(&mut self, elements: &[T; N], value_of: impl Fn(T) -> f32) {
         for (value, &element) in self.values.iter_mut().zip(elements) {
             *value = value_of(element);
         }
@@ -84,13 +95,17 @@ impl Panel {
 pub struct Slab([[f32; SLAB_ROWS]; DEPTH_BYTES]);
 
 impl Slab {
-    /// Makes a panel its upper or lower `half`.
+    /// Takes its rows from two panels.
     #[inline(always)]
-    pub fn take_rows(&mut self, half: usize, panel: &Panel) {
-        let (row_step, k_step) = if panel.mn_major { (1, PANEL_ROWS) } else { (panel.depth, 1) };
-        for (k, rows) in self.0.iter_mut().enumerate().take(panel.depth) {
-            for (row, value) in rows[half * PANEL_ROWS..][..PANEL_ROWS].iter_mut().enumerate() {
-                *value = panel.values[(row * row_step + k * k_step) % PANEL_BYTES];
+    pub fn take_panels(&mut self, halves: &[Packed], form: Form) {
+        let mut panel = Panel::default();
+        for (half, packed) in halves.iter().enumerate().take(2) {
+            panel.fill(packed, form);
+            let (row_step, k_step) = if panel.mn_major { (1, PANEL_ROWS) } else { (panel.depth, 1) };
+            for (k, rows) in self.0.iter_mut().enumerate().take(panel.depth) {
+                for (row, value) in rows[half * PANEL_ROWS..][..PANEL_ROWS].iter_mut().enumerate() {
+                    *value = panel.values[(row * row_step + k * k_step) % PANEL_BYTES];
+                }
             }
         }
     }
@@ -98,15 +113,13 @@ impl Slab {
     /// Takes its rows from 32-bit words, as registers and tensor memory hold them. `word(row, i)` is one of eight.
     #[inline(always)]
     pub fn take_words(&mut self, form: Form, word: impl Fn(usize, usize) -> u32) {
-        let mut panel = Panel::default();
-        for half in 0..SLAB_ROWS / PANEL_ROWS {
-            let mut words = [0; PANEL_BYTES / 4];
-            for (index, value) in words.iter_mut().enumerate() {
-                *value = word(half * PANEL_ROWS + index / 8, index % 8);
+        let mut halves = [Packed::EMPTY; 2];
+        for (half, Packed(bytes)) in halves.iter_mut().enumerate() {
+            for (index, value) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+                *value = word(half * PANEL_ROWS + index / 8, index % 8).to_le_bytes();
             }
-            panel.fill(bytemuck::cast_ref(&words), form);
-            self.take_rows(half, &panel);
         }
+        self.take_panels(&halves, form);
     }
 
     /// Adds the product of this slab and the columns of B in `panel`.

@@ -124,20 +124,20 @@ impl SharedMemory {
         Ok(())
     }
 
-    /// Reads granules for the operation `ticket`, or fails with the offset of one. Only the first `bytes` of each matter.
+    /// Reads granules for the operation `ticket`, or fails with the offset of one. Only their first `bytes` matter.
     #[inline(always)]
-    pub fn read_async<const N: usize>(
+    pub fn read_async<'a>(
         &mut self,
-        offsets: &[usize; N],
+        granules: impl Iterator<Item = (usize, &'a mut [u8; GRANULE])>,
         bytes: usize,
         ticket: Ticket,
         clock: &Clock,
         lane: usize,
-    ) -> Result<[[u8; GRANULE]; N], (usize, Hazard)> {
+    ) -> Result<(), (usize, Hazard)> {
         self.async_readers.resize(self.granules.len(), Readers::default());
         // Neighbours mostly have the same writer and the same readers, so each answer is kept for the next.
-        let (mut safe, mut linked, mut values) = (None, None, [[0; GRANULE]; N]);
-        for (value, &offset) in values.iter_mut().zip(offsets) {
+        let (mut safe, mut linked) = (None, None);
+        for (offset, value) in granules {
             let index = offset / GRANULE;
             *value = *self.bytes.as_chunks().0.get(index).ok_or((offset, Hazard::OutOfBounds))?;
             let History { state, writer, .. } = self.granules[index];
@@ -151,7 +151,7 @@ impl SharedMemory {
                 _ => linked.insert((*readers, self.lists.with(*readers, ticket))).1,
             };
         }
-        Ok(values)
+        Ok(())
     }
 
     #[inline(never)]

@@ -17,8 +17,15 @@ type Cell = Column;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct History {
-    writer: Option<Ticket>,
+    /// The default if it is unwritten.
+    writer: Ticket,
     readers: Readers,
+}
+
+impl History {
+    fn writer(self) -> Option<Ticket> {
+        (self.writer != Ticket::default()).then_some(self.writer)
+    }
 }
 
 struct Allocation {
@@ -103,7 +110,7 @@ impl TensorMemory {
         let index = self.allocations.iter().position(|allocation| allocation.columns == columns);
         self.allocations.swap_remove(index.ok_or_else(|| format!("columns {columns:?} are not an allocation"))?);
         for history in self.history.chunks(COLUMNS).flat_map(|strip| &strip[columns.clone()]) {
-            let writer = history.writer.filter(|&writer| !clock.outlasts(writer));
+            let writer = history.writer().filter(|&writer| !clock.outlasts(writer));
             if let Some(ticket) = writer.or(self.lists.check(history.readers, clock, |_| false).err()) {
                 return Err(format!("the tensor memory is freed too early: {ticket}"));
             }
@@ -114,7 +121,7 @@ impl TensorMemory {
     pub fn read(&mut self, by: &Use) -> Result<&[Cell], String> {
         let range = self.locate("read", by)?;
         for (column, history) in by.columns.clone().zip(&mut self.history[range.clone()]) {
-            match history.writer {
+            match history.writer() {
                 None => return Err(by.refuse("read", column, "the memory is unwritten")),
                 Some(writer) if !by.comes_after(writer) => return Err(by.refuse("read", column, writer)),
                 Some(_) => history.readers = self.lists.with(history.readers, by.ticket),
@@ -127,13 +134,13 @@ impl TensorMemory {
     pub fn write(&mut self, by: &Use, adds: bool) -> Result<(), String> {
         let range = self.locate("write", by)?;
         // Neighbours mostly have the same history, and then the same verdict.
-        let (claimed, mut safe) = (History { writer: Some(by.ticket), readers: Readers::default() }, None);
+        let (claimed, mut safe) = (History { writer: by.ticket, readers: Readers::default() }, None);
         for (column, slot) in by.columns.clone().zip(&mut self.history[range]) {
             let history = std::mem::replace(slot, claimed);
             if safe.replace(history) == Some(history) {
                 continue;
             }
-            match history.writer {
+            match history.writer() {
                 None if adds => return Err(by.refuse("read", column, "the accumulator is unwritten")),
                 Some(writer) if !by.comes_after(writer) => return Err(by.refuse("write", column, writer)),
                 _ => {}

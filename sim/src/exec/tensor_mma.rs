@@ -12,7 +12,9 @@ use super::block::Site;
 use super::mbarrier::Signal;
 use super::operand::{Form, Matrix, Reader};
 use super::ordering::{Queue, Ticket};
-use super::product::{Accumulation, DEPTH_BYTES, Element, PANEL_ROWS, Panel, SLAB_ROWS, Slab, Sums};
+use super::product::{
+    Accumulation, DEPTH_BYTES, Element, MAX_PANELS, PANEL_ROWS, Packed, Panel, SLAB_ROWS, Slab, Sums,
+};
 use super::tensor_memory::{STRIPS, Use};
 use super::{Address, Fault, Machine, Outcome, Reg, each_lane};
 use crate::error::Code;
@@ -131,10 +133,14 @@ impl Machine<'_> {
                 }
             }
 
-            let (panels, mut panel) = (product.n / PANEL_ROWS, Panel::default());
-            let share = panels / issue.ranks.len();
-            for index in 0..panels {
-                self.reader(&issue, issue.ranks.start + index / share).panel(&b, index % share, &mut panel)?;
+            let (mut packed, mut panel) = ([Packed::EMPTY; MAX_PANELS], Panel::default());
+            let packed = &mut packed[..product.n / PANEL_ROWS];
+            for (rank, share) in issue.ranks.clone().zip(packed.chunks_mut(product.n / PANEL_ROWS / issue.ranks.len()))
+            {
+                self.reader(&issue, rank).read(&b, share)?;
+            }
+            for (index, packed) in packed.iter().enumerate() {
+                panel.fill(packed, product.forms[1]);
                 for (rank, slabs) in issue.ranks.clone().zip(slabs.chunks(strips.len())) {
                     let tensor = &mut self.blocks.get(rank).tensor;
                     for (slab, &strip) in slabs.iter().zip(&strips) {
@@ -196,8 +202,10 @@ impl Machine<'_> {
         match *a {
             Source::Descriptor(descriptor) => {
                 let a = Matrix::of_tcgen05(self.registers.cells::<u64>(descriptor)[lane], form).map_err(refuse)?;
-                for (index, slab) in slabs.iter_mut().enumerate() {
-                    self.reader(issue, rank).slab(&a, index, slab)?;
+                let mut packed = [Packed::EMPTY; 2 * STRIPS];
+                self.reader(issue, rank).read(&a, &mut packed[..2 * slabs.len()])?;
+                for (slab, halves) in slabs.iter_mut().zip(packed.chunks(2)) {
+                    slab.take_panels(halves, form);
                 }
             }
             Source::Tensor(_) if form.mn_major => return Err(refuse("A in tensor memory must be K-major".into())),

@@ -6,7 +6,7 @@ use super::columns;
 use super::loans::{Role, Slot};
 use super::operand::{Form, Matrix, Reader};
 use super::ordering::{Queue, WHOLE_WARP};
-use super::product::{Accumulation, Panel, Slab, Sums};
+use super::product::{Accumulation, MAX_PANELS, Packed, Panel, Slab, Sums};
 use super::{ALL_LANES, LANES, Machine, Outcome, Reg, Registers};
 
 const WARPGROUP: usize = 4;
@@ -49,16 +49,15 @@ impl Machine<'_> {
         block.debts.add(ticket);
         let mut reader =
             Reader { name: "wgmma read", shared: &mut block.shared, clock: self.clock, ticket, lane: WHOLE_WARP };
+        let (mut packed, mut panel) = ([Packed::EMPTY; MAX_PANELS], Panel::default());
         if let Some(a) = a {
             // The ISA does not say which warp reads which rows, so all 64 must be safe for each to read.
-            for panel in (0..2 * WARPGROUP).filter(|panel| panel / 2 != quarter) {
-                reader.bytes(&a, panel)?;
-            }
-            reader.slab(&a, quarter, &mut slab)?;
+            reader.read(&a, &mut packed[..2 * WARPGROUP])?;
+            slab.take_panels(&packed[2 * quarter..], op.forms[0]);
         }
-        let mut panel = Panel::default();
-        for (index, d) in op.d.as_chunks().0.iter().enumerate() {
-            reader.panel(&b, index, &mut panel)?;
+        reader.read(&b, &mut packed[..op.d.len() / 4])?;
+        for (packed, d) in packed.iter().zip(op.d.as_chunks().0) {
+            panel.fill(packed, op.forms[1]);
             let mut sums = if keeps_d { columns_of(&self.registers, d) } else { Sums::default() };
             slab.multiply(&panel, op.accumulation, &mut sums);
             write_fragment(&mut self.registers, d, &sums);
