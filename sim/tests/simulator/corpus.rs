@@ -55,3 +55,14 @@ fn a_pipeline_that_waits_for_too_few_groups_is_caught() {
 fn a_pipeline_without_barriers_is_caught() {
     assert_mutant_fails("sm86_mm_bf16_small", "bar.sync 0;", "", "a barrier is missing");
 }
+
+#[test]
+fn a_wgmma_that_takes_b_in_the_wrong_order_gives_wrong_numbers() {
+    assert_mutant_fails("sm90_wgmma_held_kn", "1, 1, 1;", "1, 1, 0;", "out: element");
+}
+
+#[test]
+fn a_pair_whose_commit_reaches_only_its_leader_deadlocks() {
+    let commit = ".multicast::cluster.b64 [%r39], %rs1;";
+    assert_mutant_fails("sm100_tcgen05_pair", commit, ".b64 [%r39];", "waits for the mbarrier at 0x100");
+}
