@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::columns::Column;
 use super::ordering::{Clock, Queue, Stamp, Ticket};
 use super::product::SLAB_ROWS;
 use super::readers::{ReaderLists, Readers};
@@ -12,12 +13,19 @@ use super::readers::{ReaderLists, Readers};
 const COLUMNS: usize = 512;
 pub const STRIPS: usize = 8;
 
-pub type Cell = [u32; SLAB_ROWS];
+type Cell = Column;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct History {
-    writer: Option<Ticket>,
+    /// The default if it is unwritten.
+    writer: Ticket,
     readers: Readers,
+}
+
+impl History {
+    fn writer(self) -> Option<Ticket> {
+        (self.writer != Ticket::default()).then_some(self.writer)
+    }
 }
 
 struct Allocation {
@@ -102,7 +110,7 @@ impl TensorMemory {
         let index = self.allocations.iter().position(|allocation| allocation.columns == columns);
         self.allocations.swap_remove(index.ok_or_else(|| format!("columns {columns:?} are not an allocation"))?);
         for history in self.history.chunks(COLUMNS).flat_map(|strip| &strip[columns.clone()]) {
-            let writer = history.writer.filter(|&writer| !clock.outlasts(writer));
+            let writer = history.writer().filter(|&writer| !clock.outlasts(writer));
             if let Some(ticket) = writer.or(self.lists.check(history.readers, clock, |_| false).err()) {
                 return Err(format!("the tensor memory is freed too early: {ticket}"));
             }
@@ -113,10 +121,10 @@ impl TensorMemory {
     pub fn read(&mut self, by: &Use) -> Result<&[Cell], String> {
         let range = self.locate("read", by)?;
         for (column, history) in by.columns.clone().zip(&mut self.history[range.clone()]) {
-            match history.writer {
+            match history.writer() {
                 None => return Err(by.refuse("read", column, "the memory is unwritten")),
                 Some(writer) if !by.comes_after(writer) => return Err(by.refuse("read", column, writer)),
-                Some(_) => self.lists.add(&mut history.readers, by.ticket),
+                Some(_) => history.readers = self.lists.with(history.readers, by.ticket),
             }
         }
         Ok(&self.cells[range])
@@ -125,15 +133,20 @@ impl TensorMemory {
     /// Claims cells for a store, or for an MMA that `adds` to them or not.
     pub fn write(&mut self, by: &Use, adds: bool) -> Result<(), String> {
         let range = self.locate("write", by)?;
-        for (column, history) in by.columns.clone().zip(&mut self.history[range]) {
-            match history.writer {
+        // Neighbours mostly have the same history, and then the same verdict.
+        let (claimed, mut safe) = (History { writer: by.ticket, readers: Readers::default() }, None);
+        for (column, slot) in by.columns.clone().zip(&mut self.history[range]) {
+            let history = std::mem::replace(slot, claimed);
+            if safe.replace(history) == Some(history) {
+                continue;
+            }
+            match history.writer() {
                 None if adds => return Err(by.refuse("read", column, "the accumulator is unwritten")),
                 Some(writer) if !by.comes_after(writer) => return Err(by.refuse("write", column, writer)),
                 _ => {}
             }
             let readers = self.lists.check(history.readers, by.clock, |reader| by.is_queued_behind(reader));
             readers.map_err(|reader| by.refuse("write", column, reader))?;
-            *history = History { writer: Some(by.ticket), readers: Readers::default() };
         }
         Ok(())
     }

@@ -2,10 +2,11 @@
 //!
 //! Fragments are those of [`super::tensor_core`]: A is one of them, and D is one for every 8 columns.
 
+use super::columns;
 use super::loans::{Role, Slot};
 use super::operand::{Form, Matrix, Reader};
 use super::ordering::{Queue, WHOLE_WARP};
-use super::product::{Accumulation, PANEL_ROWS, Panel, SLAB_ROWS, Slab, Sums};
+use super::product::{Accumulation, MAX_PANELS, Packed, Panel, Slab, Sums};
 use super::{ALL_LANES, LANES, Machine, Outcome, Reg, Registers};
 
 const WARPGROUP: usize = 4;
@@ -48,16 +49,15 @@ impl Machine<'_> {
         block.debts.add(ticket);
         let mut reader =
             Reader { name: "wgmma read", shared: &mut block.shared, clock: self.clock, ticket, lane: WHOLE_WARP };
+        let (mut packed, mut panel) = ([Packed::EMPTY; MAX_PANELS], Panel::default());
         if let Some(a) = a {
             // The ISA does not say which warp reads which rows, so all 64 must be safe for each to read.
-            for panel in (0..2 * WARPGROUP).filter(|panel| panel / 2 != quarter) {
-                reader.bytes(&a, panel)?;
-            }
-            reader.slab(&a, quarter, &mut slab)?;
+            reader.read(&a, &mut packed[..2 * WARPGROUP])?;
+            slab.take_panels(&packed[2 * quarter..], op.forms[0]);
         }
-        let mut panel = Panel::default();
-        for (index, d) in op.d.as_chunks().0.iter().enumerate() {
-            reader.panel(&b, index, &mut panel)?;
+        reader.read(&b, &mut packed[..op.d.len() / 4])?;
+        for (packed, d) in packed.iter().zip(op.d.as_chunks().0) {
+            panel.fill(packed, op.forms[1]);
             let mut sums = if keeps_d { columns_of(&self.registers, d) } else { Sums::default() };
             slab.multiply(&panel, op.accumulation, &mut sums);
             write_fragment(&mut self.registers, d, &sums);
@@ -86,12 +86,7 @@ fn columns_of(registers: &Registers, d: &[Reg; 4]) -> Sums {
     let mut sums = Sums::default();
     for odd in 0..2 {
         let halves = [*registers.cells::<u32>(d[odd]), *registers.cells::<u32>(d[2 + odd])];
-        let rows: [[u32; 4]; SLAB_ROWS] = bytemuck::cast(halves);
-        for (row, values) in rows.iter().enumerate() {
-            for t in 0..PANEL_ROWS / 2 {
-                sums[2 * t + odd][row] = values[t];
-            }
-        }
+        [sums[odd], sums[2 + odd], sums[4 + odd], sums[6 + odd]] = columns::from_rows(bytemuck::cast_ref(&halves));
     }
     sums
 }
@@ -99,12 +94,7 @@ fn columns_of(registers: &Registers, d: &[Reg; 4]) -> Sums {
 #[inline(always)]
 fn write_fragment(registers: &mut Registers, d: &[Reg; 4], sums: &Sums) {
     for odd in 0..2 {
-        let mut rows = [[0u32; 4]; SLAB_ROWS];
-        for (row, values) in rows.iter_mut().enumerate() {
-            for t in 0..PANEL_ROWS / 2 {
-                values[t] = sums[2 * t + odd][row];
-            }
-        }
+        let rows = columns::to_rows(&[sums[odd], sums[2 + odd], sums[4 + odd], sums[6 + odd]]);
         let [upper, lower]: [[u32; LANES]; 2] = bytemuck::cast(rows);
         registers.write(d[odd], &upper, ALL_LANES);
         registers.write(d[2 + odd], &lower, ALL_LANES);
