@@ -50,7 +50,7 @@ impl Admission<'_> {
             // A card in exclusive mode lets only one process have a context.
             let build = gpu.records().build().to_owned();
             drop(gpu);
-            obstacle = self.complete(&mut verdicts, card, &build).err().unwrap_or_default();
+            obstacle = self.complete(&mut verdicts, card.ordinal(), &build).err().unwrap_or_default();
             gpu = card.open(self.compiler)?;
             if !verdicts.is_empty()
                 && let Err(error) = gpu.records().write(RECORD, &verdicts)
@@ -71,7 +71,7 @@ impl Admission<'_> {
     }
 
     /// Starts children until each family has a verdict, or says why one could not be had.
-    fn complete(&self, verdicts: &mut Verdicts, card: &Gpu, build: &str) -> Result<(), String> {
+    fn complete(&self, verdicts: &mut Verdicts, ordinal: usize, build: &str) -> Result<(), String> {
         let checker = self.checker.ok_or("KernelOptions::checker names no program")?;
         loop {
             let open = Vec::from_iter(Family::ALL.into_iter().filter(|family| !verdicts.contains_key(family)));
@@ -79,7 +79,8 @@ impl Admission<'_> {
                 return Ok(());
             }
             let known = verdicts.len();
-            let output = self.run(checker, card, &open).map_err(|error| format!("{}: {error}", checker.display()))?;
+            let output =
+                self.run(checker, ordinal, &open).map_err(|error| format!("{}: {error}", checker.display()))?;
             let mut findings = output.stdout.split(|&byte| byte == b'\n').flat_map(serde_json::from_slice);
             if matches!(findings.next(), Some(Finding::Build(theirs)) if theirs != build) {
                 return Err(format!("{} is another build of fluxcore", checker.display()));
@@ -96,10 +97,10 @@ impl Admission<'_> {
         }
     }
 
-    fn run(&self, checker: &Path, card: &Gpu, families: &[Family]) -> io::Result<Output> {
+    fn run(&self, checker: &Path, ordinal: usize, families: &[Family]) -> io::Result<Output> {
         let CompilerOptions { cache_dir, nvrtc, jit, fetch } = self.compiler;
         let mut command = Command::new(checker);
-        command.args([COMMAND, "--quiet", "--device", &format!("cuda:{}", card.ordinal())]);
+        command.args([COMMAND, "--quiet", "--device", &format!("cuda:{ordinal}")]);
         command.args(families.iter().map(|family| family.name()));
         command.args(jit.then_some("--jit")).args((!fetch).then_some("--offline"));
         if let Some(nvrtc) = nvrtc {
@@ -138,4 +139,44 @@ fn reasons(verdicts: &Verdicts, obstacle: &str) -> Option<String> {
         Vec::from_iter(Family::ALL.into_iter().filter(|family| !verdicts.contains_key(family)).map(Family::name));
     let unchecked = (!open.is_empty()).then(|| format!("{} are unchecked, because {obstacle}", open.join(", ")));
     Some(Vec::from_iter(failures.chain(unchecked)).join(", and those for ")).filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What comes of a checker that is this shell script.
+    fn outcome(script: &str) -> (Vec<Family>, Result<(), String>) {
+        let (folder, mut verdicts) = (tempfile::tempdir().unwrap(), Verdicts::new());
+        let checker = folder.path().join("checker");
+        // Another process writes it, since a file that any thread has open for writing cannot be run.
+        let write = "printf '#!/bin/sh\\n%s' \"$1\" > \"$0\" && chmod +x \"$0\"";
+        assert!(Command::new("sh").args(["-c", write]).arg(&checker).arg(script).status().unwrap().success());
+        let compiler = &CompilerOptions::default();
+        let admission = Admission { native: Switch::Auto, self_check: Switch::Auto, checker: Some(&checker), compiler };
+        let result = admission.complete(&mut verdicts, 0, "ours");
+        (verdicts.into_keys().collect(), result)
+    }
+
+    const PASSES_BF16: &str = r#"echo '{"verdict": ["bf16", "passed"]}'"#;
+
+    #[test]
+    fn a_child_that_crashes_leaves_the_rest_without_a_verdict() {
+        let (judged, result) =
+            outcome(&format!(r#"echo '{{"build": "ours"}}'; {PASSES_BF16}; echo oh >&2; kill -9 $$"#));
+        assert_eq!(judged, [Family::Bf16]);
+        assert!(result.is_err_and(|cause| cause.contains("SIGKILL") && cause.ends_with("said: oh")));
+    }
+
+    #[test]
+    fn the_verdicts_of_another_build_do_not_count() {
+        let (judged, result) = outcome(&format!(r#"echo '{{"build": "theirs"}}'; {PASSES_BF16}"#));
+        assert!(judged.is_empty() && result.is_err_and(|cause| cause.contains("another build")));
+    }
+
+    #[test]
+    fn a_program_that_says_nothing_is_not_asked_again() {
+        let (judged, result) = outcome("true");
+        assert!(judged.is_empty() && result.is_err());
+    }
 }
