@@ -237,7 +237,7 @@ impl<'a> Decoder<'a> {
     }
 
     fn integer_mma(&mut self, signed: [bool; 2], saturates: bool) -> Decoded {
-        let mma = self.mma_operands(Type::S32)?;
+        let (mma, bf16) = (self.mma_operands(Type::S32)?, tensor_core::bf16_product());
         self.emit(
             #[inline(always)]
             move |machine| {
@@ -245,13 +245,8 @@ impl<'a> Decoder<'a> {
                     machine,
                     #[inline(always)]
                     |a, b, c| {
-                        let element = |side: usize, bits: u32, i: usize| match (bits >> (8 * i)) as u8 {
-                            byte if signed[side] => i32::from(byte as i8),
-                            byte => i32::from(byte),
-                        };
                         // Thirty-two products cannot overflow; only adding C can.
-                        let mut d =
-                            tensor_core::multiply::<i32, 4>(a, b, [&[0; LANES]; 4], element, |a, b, sum| a * b + sum);
+                        let mut d = tensor_core::multiply_integers(a, b, signed, bf16);
                         for (d, c) in d.iter_mut().zip(c) {
                             for (d, &c) in d.iter_mut().zip(c) {
                                 *d = if saturates {

@@ -7,6 +7,7 @@ use super::defect::{Defect, spoil};
 use super::global::{Allocation, FIRST_RESERVED_ID, GlobalMemory, ID_SHIFT};
 use super::history::State;
 use super::shared::{RANK_SHIFT, SharedMemory};
+use super::shared_access::{read_lanes, write_lanes};
 use super::{Fault, LANES, Machine, Mask, Outcome, Reg, each_lane, mask_of};
 use crate::error::Code;
 use crate::ptx::Space;
@@ -253,11 +254,7 @@ impl Machine<'_> {
                     cursor.load(access.aligned(N)?, &mut out[access.lane])?;
                 }
             }
-            Space::Shared => {
-                for access in Access::each("read", Space::Shared, at, lanes, N) {
-                    out[access.lane][..N].copy_from_slice(self.read_shared::<N>(access, access.lane)?);
-                }
-            }
+            Space::Shared => read_lanes::<N>(&mut self.blocks.own.shared, self.clock, at, lanes, out)?,
             Space::Cluster => {
                 for access in Access::each("read", space, at, lanes, N) {
                     self.read_cluster::<N>(access, &mut out[access.lane])?;
@@ -280,13 +277,16 @@ impl Machine<'_> {
     #[inline(never)]
     fn store_to<const N: usize>(&mut self, space: Space, at: &Addresses, lanes: Mask, values: &Words) -> Outcome {
         let values: &[[u8; 16]; LANES] = bytemuck::cast_ref(values);
+        if space == Space::Shared {
+            // The only space whose stores are worth a loop of their own.
+            return write_lanes::<N>(&mut self.blocks.own.shared, self.clock, at, lanes, values);
+        }
         let mut cursor = GlobalCursor::new(self.launch.memory);
         for access in Access::each("write", space, at, lanes, N) {
             let value = &values[access.lane][..N];
             match space {
                 Space::Global => cursor.store(access.aligned(N)?, value)?,
-                Space::Shared => self.write_shared::<N>(access, value, State::Written, access.lane)?,
-                Space::Cluster => self.write_cluster::<N>(access, value)?,
+                Space::Shared | Space::Cluster => self.write_cluster::<N>(access, value)?,
                 Space::Local => {
                     let bytes = self.local_of(access.lane);
                     let offset = access.offset_within(bytes.len())?;

@@ -5,6 +5,7 @@
 
 use super::columns::{self, Column};
 use super::operand::Form;
+use super::tensor_core::whole_number;
 use crate::minifloat::Format;
 
 pub const PANEL_ROWS: usize = 8;
@@ -130,10 +131,9 @@ impl Slab {
         }
         let mut totals = Sums::default();
         self.add_products(panel, &mut totals);
-        // Thirty-two products of bytes stay below 2^22, so FP32 is exact, and adding this leaves them in the low bits.
-        const ROUNDER: f32 = (3 << 22) as f32;
+        // Thirty-two products of bytes stay below 2^22, so FP32 is exact.
         for (sum, &total) in sums.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
-            let total = (f32::from_bits(total) + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
+            let total = whole_number(total);
             *sum = match accumulation {
                 Accumulation::Saturating => (*sum as i32).saturating_add(total as i32) as u32,
                 _ => sum.wrapping_add(total),

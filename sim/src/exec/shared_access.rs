@@ -2,11 +2,47 @@
 
 use super::access::{Access, Addresses, window};
 use super::history::State;
-use super::ordering::WHOLE_WARP;
-use super::shared::RANK_SHIFT;
+use super::ordering::{Clock, WHOLE_WARP};
+use super::shared::{RANK_SHIFT, SharedMemory};
 use super::{Address, Fault, LANES, Machine, Mask, Outcome, Reg, Words, each_lane, mask_of};
 use crate::error::Code;
 use crate::ptx::Space;
+
+/// A warp's `ld.shared`. As arguments the memory and the clock are known not to alias, which keeps the loop tight.
+#[inline(never)]
+pub(super) fn read_lanes<const N: usize>(
+    shared: &mut SharedMemory,
+    clock: &Clock,
+    at: &Addresses,
+    lanes: Mask,
+    out: &mut [[u8; 16]; LANES],
+) -> Outcome {
+    for access in Access::each("read", Space::Shared, at, lanes, N) {
+        match shared.read::<N>(access.offset_in(shared)?, clock, access.lane) {
+            Ok(bytes) => out[access.lane][..N].copy_from_slice(bytes),
+            Err(hazard) => return Err(access.fails(Code::LaunchFailed, hazard)),
+        }
+    }
+    Ok(())
+}
+
+/// A warp's `st.shared`.
+#[inline(never)]
+pub(super) fn write_lanes<const N: usize>(
+    shared: &mut SharedMemory,
+    clock: &Clock,
+    at: &Addresses,
+    lanes: Mask,
+    values: &[[u8; 16]; LANES],
+) -> Outcome {
+    for access in Access::each("write", Space::Shared, at, lanes, N) {
+        let (offset, value) = (access.offset_in(shared)?, &values[access.lane]);
+        if let Err(hazard) = shared.write::<N>(offset, value, State::Written, clock, access.lane) {
+            return Err(access.fails(Code::LaunchFailed, hazard));
+        }
+    }
+    Ok(())
+}
 
 impl Machine<'_> {
     /// Reads the 16-byte rows that the first `rows` lanes address, for `ldmatrix`.
@@ -40,7 +76,7 @@ impl Machine<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn read_shared<const N: usize>(&mut self, access: Access, by: usize) -> Outcome<&[u8]> {
+    fn read_shared<const N: usize>(&mut self, access: Access, by: usize) -> Outcome<&[u8]> {
         let offset = access.offset_in(&self.blocks.own.shared)?;
         match self.blocks.own.shared.read::<N>(offset, self.clock, by) {
             Ok(bytes) => Ok(bytes),
@@ -64,6 +100,7 @@ impl Machine<'_> {
     }
 
     /// Reads through `.shared::cluster`.
+    #[inline(never)]
     pub(super) fn read_cluster<const N: usize>(&mut self, access: Access, out: &mut [u8]) -> Outcome {
         let site = self.site(access, N)?;
         self.visit(site.rank, access.lane);
@@ -73,6 +110,7 @@ impl Machine<'_> {
     }
 
     /// Writes through `.shared::cluster`.
+    #[inline(never)]
     pub(super) fn write_cluster<const N: usize>(&mut self, access: Access, value: &[u8]) -> Outcome {
         let site = self.site(access, N)?;
         self.visit(site.rank, access.lane);

@@ -161,20 +161,72 @@ pub fn multiply_fp8(
     formats: [Format; 2],
     bf16: impl Fn([&Fragment; 4], [&Fragment; 2], [&Fragment; 4]) -> [Fragment; 4],
 ) -> [Fragment; 4] {
-    let mut d = [*c[0], *c[1], *c[2], *c[3]];
-    for half in 0..2 {
-        let (upper, lower) = (widen(a[2 * half], formats[0]), widen(a[2 * half + 1], formats[0]));
-        d = bf16([&upper[0], &lower[0], &upper[1], &lower[1]], widen(b[half], formats[1]).each_ref(), d.each_ref());
+    multiply_bytes(
+        a,
+        b,
+        c,
+        #[inline(always)]
+        |side, byte| formats[side].byte_as_bf16(byte),
+        bf16,
+    )
+}
+
+/// `A * B` for 8-bit integers, which BF16 holds exactly, as FP32 does the sum of 32 products.
+#[inline(always)]
+pub fn multiply_integers(
+    a: [&Fragment; 4],
+    b: [&Fragment; 2],
+    signed: [bool; 2],
+    bf16: impl Fn([&Fragment; 4], [&Fragment; 2], [&Fragment; 4]) -> [Fragment; 4],
+) -> [Fragment; 4] {
+    let mut d = multiply_bytes(
+        a,
+        b,
+        [&[0; LANES]; 4],
+        #[inline(always)]
+        |side, byte| {
+            let value = if signed[side] { i32::from(byte as i8) } else { i32::from(byte) };
+            ((value as f32).to_bits() >> 16) as u16
+        },
+        bf16,
+    );
+    for sum in d.as_flattened_mut() {
+        *sum = whole_number(*sum);
     }
     d
 }
 
-/// A quad of lanes holds 16 consecutive k in one FP8 register. In BF16 it holds 8 in each of two.
+/// The S32 with the value of an FP32 that is whole and below 2^22. Unlike a cast, this vectorises.
 #[inline(always)]
-fn widen(register: &Fragment, format: Format) -> [Fragment; 2] {
+pub fn whole_number(bits: u32) -> u32 {
+    // Adding this leaves the number in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    (f32::from_bits(bits) + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits())
+}
+
+/// `as_bf16(side, byte)` converts an element of A (side 0) or of B (side 1).
+#[inline(always)]
+fn multiply_bytes(
+    a: [&Fragment; 4],
+    b: [&Fragment; 2],
+    c: [&Fragment; 4],
+    as_bf16: impl Fn(usize, u8) -> u16 + Copy,
+    bf16: impl Fn([&Fragment; 4], [&Fragment; 2], [&Fragment; 4]) -> [Fragment; 4],
+) -> [Fragment; 4] {
+    let mut d = [*c[0], *c[1], *c[2], *c[3]];
+    for half in 0..2 {
+        let (upper, lower) = (widen(a[2 * half], 0, as_bf16), widen(a[2 * half + 1], 0, as_bf16));
+        d = bf16([&upper[0], &lower[0], &upper[1], &lower[1]], widen(b[half], 1, as_bf16).each_ref(), d.each_ref());
+    }
+    d
+}
+
+/// A quad of lanes holds 16 consecutive k in one register of bytes. In BF16 it holds 8 in each of two.
+#[inline(always)]
+fn widen(register: &Fragment, side: usize, as_bf16: impl Fn(usize, u8) -> u16) -> [Fragment; 2] {
     let mut values = [0; 4 * LANES];
     for (value, &byte) in values.iter_mut().zip(bytemuck::cast_ref::<_, [u8; 4 * LANES]>(register)) {
-        *value = format.byte_as_bf16(byte);
+        *value = as_bf16(side, byte);
     }
     let mut registers = [[[0u16; 8]; 8]; 2];
     for (quad, halves) in bytemuck::cast_ref::<_, [[[u16; 8]; 2]; 8]>(&values).iter().enumerate() {
