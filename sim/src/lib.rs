@@ -8,7 +8,7 @@
 //! | `driver` | a context: allocations, modules, streams, events and graphs                      |
 //! | `ptx`    | text to syntax tree                                                              |
 //! | `decode` | syntax tree to program; every instruction's meaning is stated beside its grammar |
-//! | `exec`   | runs a program: registers, divergence, barriers, checked memory and counters     |
+//! | `exec`   | runs a program: warps, barriers, checked memory, TMA, tensor cores and counters  |
 //!
 //! Each layer uses only those below it. [`Context`] is the driver without its C clothing, for this crate's own tools.
 

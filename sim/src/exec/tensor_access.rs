@@ -1,6 +1,6 @@
 //! The `tcgen05` instructions that a whole warp performs on tensor memory: allocating, loading and storing.
 //!
-//! Warp `w` of a warpgroup reaches lanes `32 w` to `32 w + 31`. Register `r` of its thread `4g + t` is, from the address:
+//! Warp `w` of a warpgroup reaches lanes `32 w` to `32 w + 31`. From the address, register `r` of thread `4g + t` is:
 //!
 //! ```text
 //!              lane                 column

@@ -67,7 +67,7 @@ class Buffer:
 
 @dataclass
 class Tensor:
-    """A buffer behind a tensor map, with the widest swizzle that fits. `split` is how a cluster shares out the `box`."""
+    """A buffer behind a tensor map, with the widest swizzle that fits. `split` shares the `box` out in a cluster."""
 
     buffer: Buffer
     box: list[int]

@@ -58,7 +58,8 @@ fn an_accumulator_is_overwritten_only_after_its_readers() {
     let again = format!("{} {} {}", mma("%d0", 0), COMMIT.replace("%bar", "%bar+8"), wait("%bar+8"));
     let kernel = multiplier().with("/* after */", &again);
     assert_eq!(kernel.run(), folded());
-    kernel.with("bar.sync 1;", "bar.arrive 1, 256;").with(COMMIT, &format!("{COMMIT} bar.sync 0;")).fails("may still");
+    let unordered = kernel.without("bar.sync 1;").with(WAIT_LD, &format!("bar.sync 1; {WAIT_LD}"));
+    unordered.fails("write of column 480, lanes 32 to 47: a tcgen05.ld by warp 1 may still be running");
     let unwaited = kernel.without(WAIT_LD).without(FOLD);
     unwaited.fails("write of column 480, lanes 0 to 15: a tcgen05.ld by warp 0 may still be running");
 }
@@ -80,7 +81,7 @@ fn a_stored_multiplicand_needs_its_wait_and_a_barrier_and_may_then_be_overwritte
     let kernel = multiplier().with("/* before */", store).with(&mma("%d0", 1), &(mma("[%r16+8]", 1) + &overwrite));
     assert_eq!(kernel.run(), folded());
     kernel.without("tcgen05.wait::st.sync.aligned;").fails("a tcgen05.st by warp 0 may still be running");
-    kernel.with("bar.sync 3;", "").fails("lanes 32 to 47");
+    kernel.without("bar.sync 3;").fails("read of column 488, lanes 32 to 47: the memory is unwritten");
 }
 
 #[test]

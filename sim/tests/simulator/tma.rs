@@ -89,7 +89,7 @@ fn a_copy_checks_its_addresses_and_its_map() {
     );
     loader().with(".2d", ".1d").with("{0, 2}", "{0}").fails("the tensor map has rank 2");
     loader().with("%in_map, 64", "%in_map, 0").fails("not a tensor map");
-    loader().with("[%in_map, {0, 2}]", "[%out_map, {0, 0}]").fails("global read of 16 bytes");
+    loader().with("[%in_map, {0, 2}]", "[%out_map, {0, 0}]").fails("unwritten (offset 0 in its allocation)");
     storer().with("{0, 0}", "{0, -1}").fails("cannot start at the negative [0, -1]");
 }
 

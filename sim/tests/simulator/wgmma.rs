@@ -36,7 +36,8 @@ pub fn by_mma() -> Pipeline {
     let mma = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
         {%r4, %r5, %r6, %r7}, {%r8, %r9, %r10, %r11}, {%r12, %r13}, {%r4, %r5, %r6, %r7};";
     let body = format!(
-        "{} {FRAGMENT} mad.lo.u32 %r2, %laneid, 4, %smem; ld.shared.u32 %r12, [%r2+2048]; ld.shared.u32 %r13, [%r2+2176];
+        "{} {FRAGMENT} mad.lo.u32 %r2, %laneid, 4, %smem;
+        ld.shared.u32 %r12, [%r2+2048]; ld.shared.u32 %r13, [%r2+2176];
         mov.u32 %r4, 0; mov.u32 %r5, 0; mov.u32 %r6, 0; mov.u32 %r7, 0; {mma} {mma} {FOLD}",
         fill()
     );
