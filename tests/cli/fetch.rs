@@ -4,7 +4,9 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use crate::support::Run;
+use fluxcore::tensor::cuda::Target;
+
+use crate::support::{Run, kernels};
 
 const FAIL: &str = "exit 1";
 /// Installs the NVRTC that the tests were given where `--target` says, as the wheel lays it out.
@@ -47,6 +49,7 @@ fn host_has_a_toolkit() -> bool {
 fn a_card_with_no_compiler_fetches_one_once_and_renders() {
     let run = with_tools(demo(), PIP, FAIL);
     fs::write(run.work("pip.py"), "").unwrap();
+    kernels::cache_the_slow_modules(&run.home().join(".cache/fluxcore"), Target(89));
     let first = run.run();
     assert_eq!(first.stderr.contains("fetching NVRTC 12.9"), !host_has_a_toolkit(), "{first}");
     run.take_picture(&first).assert_same_pixels(&demo().on_gpu("sm_89").render());

@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::support::Run;
+use fluxcore::tensor::cuda::Target;
+
+use crate::support::{Run, kernels};
 
 const NO_NVRTC: &str = "/nonexistent";
 
@@ -23,6 +25,7 @@ fn compiled_kernels_render_like_the_embedded_ones_and_are_cached_and_repaired() 
     let embedded = on("sm_89").set("--nvrtc", NO_NVRTC).render();
     assert!(files_under(cache.path()).is_empty(), "embedded kernels need no cache");
 
+    kernels::cache_the_slow_modules(cache.path(), Target(89));
     jit().render().assert_same_pixels(&embedded);
     jit().set("--nvrtc", NO_NVRTC).render().assert_same_pixels(&embedded);
     on("sm_120").switch("--jit").set("--nvrtc", NO_NVRTC).assert_fails(&["sm_120", "NVRTC"]);

@@ -39,6 +39,17 @@ impl Embedded {
     }
 }
 
+/// The name covers all that we give the compiler, so an upgrade never picks up stale code.
+pub fn cache_file(cache_dir: &Path, module: Source, target: Target, arch: Arch) -> PathBuf {
+    let mut hash = Sha256::new();
+    hash.update(arch.flags().join(" "));
+    for (name, text) in HEADERS.iter().chain([&module]) {
+        hash.update([name, "\0", text, "\0"].concat());
+    }
+    let key = format!("{:x}", hash.finalize());
+    cache_dir.join("kernels").join(format!("{}-{target}-{}.cubin", module.0, &key[..24]))
+}
+
 /// Compiles modules on first use and keeps the results on disk.
 pub(super) struct Jit<'a> {
     target: Target,
@@ -70,20 +81,8 @@ impl<'a> Jit<'a> {
         Ok(compiled.cubin)
     }
 
-    /// The name covers all that we give the compiler, so an upgrade never picks up stale code.
     fn cache_file(&self, module: Source, arch: Arch) -> Option<PathBuf> {
-        let mut hash = Sha256::new();
-        hash.update(arch.flags().join(" "));
-        for (name, text) in HEADERS.iter().chain([&module]) {
-            hash.update([name, "\0", text, "\0"].concat());
-        }
-        let key = format!("{:x}", hash.finalize());
-        Some(self.options.cache_dir.as_ref()?.join("kernels").join(format!(
-            "{}-{}-{}.cubin",
-            module.0,
-            self.target,
-            &key[..24]
-        )))
+        Some(cache_file(self.options.cache_dir.as_ref()?, module, self.target, arch))
     }
 
     fn load_nvrtc(&self) -> Result<Nvrtc> {

@@ -3,6 +3,7 @@
 pub mod drawing;
 mod golden;
 pub mod hub;
+pub mod kernels;
 mod outcome;
 mod picture;
 mod render;
