@@ -20,8 +20,10 @@
 
 #![warn(missing_docs)]
 
+mod batch;
 mod engine;
 mod error;
+mod serve;
 
 #[doc(hidden)]
 pub mod cli;

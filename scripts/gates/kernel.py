@@ -135,7 +135,9 @@ def discover(modules: Sequence[Module], target: str, verify: Sequence[Launch], d
             if name.startswith("ceiling_"):  # it only measures a card, for `bench kernels`
                 continue
             own = ([launch for launch in launches if launch.kernel == name] for launches in (verify, demo))
-            kernels.append(Kernel(name, module.name, target, report, _warnings(module.log, name), ptx[name], code[name], *own))
+            kernels.append(
+                Kernel(name, module.name, target, report, _warnings(module.log, name), ptx[name], code[name], *own)
+            )
     return kernels
 
 

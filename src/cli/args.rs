@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::edit_args::EditArgs;
+use super::host_args::{BatchArgs, ServeArgs};
 use super::kernel_args::KernelArgs;
 use super::memory_args::MemoryArgs;
 use super::models_args::{FileArgs, InfoArgs, ListArgs, PullArgs, RmArgs, StoreArgs};
@@ -22,6 +23,8 @@ Examples:
   fluxcore run flux2-klein \"give her the glasses\" --reference person.jpg --reference glasses.jpg
   fluxcore run flux-dev:q4 \"a portrait\" --lora style.safetensors --lora-scale 0.8
   fluxcore run ./FLUX.2-klein-4B \"a diffusers folder works too\" -o - > out.png
+  fluxcore batch prompts.txt --out-dir pictures
+  fluxcore serve --port 7680
   fluxcore plan flux2-dev:q4 --vram 16GB
   fluxcore bench render flux2-klein:q8 --synthetic
   fluxcore verify";
@@ -49,6 +52,10 @@ pub enum Command {
     /// Render a prompt
     #[command(after_help = EXAMPLES)]
     Run(Box<RunArgs>),
+    /// Render a file of jobs into a folder, on every GPU; run again, it renders what is missing
+    Batch(Box<BatchArgs>),
+    /// Answer mold's and OpenAI's image APIs over HTTP
+    Serve(Box<ServeArgs>),
     /// Show what would be resident and what would stream; it needs no GPU and no download
     Plan(Box<PlanArgs>),
     /// Say what a model or a checkpoint is, and whether it would load
@@ -328,7 +335,7 @@ pub struct OutputArgs {
 pub struct DeviceArgs {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
-    pub device: DeviceChoice,
+    pub device: NamedDevice,
 
     /// Where compiled kernels, tuning and the self-check's results are kept [default: ~/.cache/fluxcore]
     #[arg(long, value_name = "DIR")]
@@ -347,13 +354,28 @@ pub struct DeviceArgs {
     pub offline: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct NamedDevice {
+    choice: DeviceChoice,
+    /// It was `cuda`, which is the first GPU to a render, and every GPU to a batch or a server.
+    pub is_any_gpu: bool,
+}
+
+impl std::str::FromStr for NamedDevice {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self { choice: text.parse()?, is_any_gpu: text.trim().eq_ignore_ascii_case("cuda") })
+    }
+}
+
 impl DeviceArgs {
     pub fn options(self) -> Options {
         let mut defaults = super::variables::default_options();
         defaults.hub.offline |= self.offline;
         let cache_dir = self.cache_dir.or(defaults.cache_dir.clone());
         Options {
-            device: self.device,
+            device: self.device.choice,
             cache_dir,
             nvrtc: self.nvrtc,
             jit: self.jit,

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
@@ -14,6 +15,13 @@ pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 pub const SIMULATED: &str = "THIS GPU IS SIMULATED: the times say nothing about a real card";
 
 struct Console;
+
+static HIDES_EACH_RENDER: AtomicBool = AtomicBool::new(false);
+
+/// Leaves out the lines that every render would repeat, but not their warnings.
+pub fn hide_each_render() {
+    HIDES_EACH_RENDER.store(true, Ordering::Relaxed);
+}
 
 pub fn install(quiet: bool) {
     if log::set_logger(&Console).is_ok() {
@@ -52,7 +60,12 @@ pub fn escaped(text: &str) -> String {
 
 impl Log for Console {
     fn enabled(&self, metadata: &Metadata) -> bool {
+        let is_routine = metadata.level() >= Level::Info
+            && ["::engine::load", "::engine::job", "::engine::images"]
+                .iter()
+                .any(|end| metadata.target().ends_with(end));
         metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
+            && !(is_routine && HIDES_EACH_RENDER.load(Ordering::Relaxed))
     }
 
     fn log(&self, record: &Record) {

@@ -1,9 +1,11 @@
 //! The command line: a thin front end over the engine. Results go to stdout, and all else to stderr.
 
 mod args;
+mod batch;
 mod bench;
 mod console;
 mod edit_args;
+mod host_args;
 mod info;
 mod kernel_args;
 mod list;
@@ -16,6 +18,7 @@ mod process;
 mod pull;
 mod rm;
 mod run;
+mod serve;
 mod tune;
 mod variables;
 mod verify;
@@ -47,6 +50,8 @@ pub fn main() -> ExitCode {
 
     let outcome = match cli.command {
         Command::Run(args) => run::run(*args),
+        Command::Batch(args) => batch::batch(*args),
+        Command::Serve(args) => serve::serve(*args),
         Command::Plan(args) => plan::plan(*args),
         Command::Info(args) => info::info(*args),
         Command::Pull(args) => pull::pull(args),

@@ -62,7 +62,7 @@ impl Output {
 
     /// Writes the image with this index in the batch, and prints its path.
     pub fn write(&self, index: usize, image: &Image) -> Result<()> {
-        let bytes = if self.metadata { image.encode(self.format) } else { image.encode_without_metadata(self.format) }?;
+        let bytes = image.encode_as(self.format, self.metadata)?;
         let failed =
             |name: &Path, error| Error::new(ErrorKind::Io, format_args!("cannot write {}: {error}", name.display()));
         let Some(paths) = &self.paths else {
@@ -84,7 +84,7 @@ fn default_name(model: &str, format: ImageFormat) -> String {
     let model = model.trim_end_matches(".gguf").trim_end_matches(".safetensors");
     let model: String = model.chars().take(48).map(|c| if c.is_alphanumeric() { c } else { '-' }).collect();
     let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    format!("fluxcore-{model}-{seconds}.{}", if format == ImageFormat::Jpeg { "jpg" } else { "png" })
+    format!("fluxcore-{model}-{seconds}.{}", format.extension())
 }
 
 /// `name-N.ext`.

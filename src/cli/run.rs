@@ -37,7 +37,7 @@ pub fn run(args: RunArgs) -> Result<()> {
     let output = Output::new(args.output, &name, request.batch)?;
     pull::download(&options, &missing)?;
     let job = engine.prepare(&request)?;
-    for note in &job.notes {
+    for note in &job.checked.notes {
         log::info!("{note}");
     }
     for warning in job.warnings() {

@@ -13,7 +13,7 @@ use clap::{Arg, ArgAction, Command, Parser};
 use crate::{HubOptions, Options};
 
 /// A flag, and mold's variable for it.
-const MOLD_NAMES: [(&str, &str); 22] = [
+const MOLD_NAMES: [(&str, &str); 28] = [
     ("model", "MOLD_DEFAULT_MODEL"),
     ("models-dir", "MOLD_MODELS_DIR"),
     ("t5-variant", "MOLD_T5_VARIANT"),
@@ -27,6 +27,12 @@ const MOLD_NAMES: [(&str, &str); 22] = [
     ("flux2-fp8-cache", "MOLD_FLUX2_FP8_CACHE"),
     ("flux-debug-nonfinite", "MOLD_FLUX_DEBUG_NONFINITE"),
     ("flux2-qmatmul", "MOLD_FLUX2_QMATMUL"),
+    ("port", "MOLD_PORT"),
+    ("api-key", "MOLD_API_KEY"),
+    ("queue-size", "MOLD_QUEUE_SIZE"),
+    ("gpus", "MOLD_GPUS"),
+    ("cors-origin", "MOLD_CORS_ORIGIN"),
+    ("rate-limit", "MOLD_RATE_LIMIT"),
     ("attn", "MOLD_ATTN"),
     ("conv", "MOLD_CONV"),
     ("transformer", "MOLD_TRANSFORMER_PATH"),
@@ -40,6 +46,10 @@ const MOLD_NAMES: [(&str, &str); 22] = [
 
 fn get(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
+}
+
+pub fn text(name: &str) -> Option<String> {
+    get(name).map(|value| value.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 /// The definition of the flags, each with its variable.
@@ -118,7 +128,6 @@ pub fn default_options() -> Options {
 
 /// The variables of Hugging Face's own client, and the token that its `hf auth login` stores.
 fn hub_options() -> HubOptions {
-    let text = |name| get(name).map(|value| value.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty());
     // That client expands a `~` that no shell has, as in a unit file.
     let path = |name| {
         let path = PathBuf::from(get(name)?);

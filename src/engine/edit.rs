@@ -8,7 +8,7 @@ use crate::flux::edit::{self, LARGEST_REFERENCE_ASPECT, SMALLEST_REFERENCE_SIDE}
 use crate::flux::{Grid, TOKEN_PIXELS};
 use crate::{Error, Picture, Result};
 
-const DEFAULT_STRENGTH: f64 = 0.75;
+pub const DEFAULT_STRENGTH: f64 = 0.75;
 const UNIT: u32 = TOKEN_PIXELS as u32;
 
 /// What each picture is for, within the model's rules.

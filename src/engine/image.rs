@@ -25,6 +25,16 @@ pub enum ImageFormat {
     Jpeg,
 }
 
+impl ImageFormat {
+    pub(crate) fn name(self) -> &'static str {
+        if self == Self::Jpeg { "jpeg" } else { "png" }
+    }
+
+    pub(crate) fn extension(self) -> &'static str {
+        if self == Self::Jpeg { "jpg" } else { "png" }
+    }
+}
+
 /// All that is needed to render an image again.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -188,6 +198,10 @@ impl Image {
     /// The bytes of a file that holds only pixels.
     pub fn encode_without_metadata(&self, format: ImageFormat) -> Result<Vec<u8>> {
         self.encode_with(format, None)
+    }
+
+    pub(crate) fn encode_as(&self, format: ImageFormat, has_metadata: bool) -> Result<Vec<u8>> {
+        self.encode_with(format, has_metadata.then_some(&self.parameters))
     }
 
     fn encode_with(&self, format: ImageFormat, metadata: Option<&Parameters>) -> Result<Vec<u8>> {

@@ -11,7 +11,7 @@ use super::progress::Reporter;
 use super::recipe::Recipe;
 use super::request::{Settings, step_cache_warning};
 use super::source::Source;
-use super::{Engine, Images, Model, Parameters, Progress, Request, Stage};
+use super::{Engine, Images, Model, Options, Parameters, Progress, Request, Stage};
 use crate::Result;
 use crate::flux::pipeline::{Branches, Sampling};
 use crate::flux::{demo, edit};
@@ -21,16 +21,21 @@ use crate::tensor::cuda::{AttentionPath, ConvPath, Selection};
 /// A request that has passed every check that needs no device.
 pub struct Job<'a> {
     pub(super) engine: &'a Engine,
+    pub(crate) checked: Checked,
+}
+
+/// All of a job but its engine. Any engine that shares that one's open files can run it.
+pub(crate) struct Checked {
     pub(super) model: Model,
     pub(super) adapters: Bound,
     pub(super) pictures: Pictures,
-    sampling: Sampling,
+    pub(super) sampling: Sampling,
     batch: u32,
     /// Of the first image, but for the devices.
-    parameters: Parameters,
-    warnings: Vec<String>,
+    pub parameters: Parameters,
+    pub warnings: Vec<String>,
     /// What a user should know about the model before seeing its picture.
-    pub(crate) notes: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 impl<'a> Job<'a> {
@@ -76,17 +81,18 @@ impl<'a> Job<'a> {
             ..Sampling::new(kind, recipe.text_tokens, grid, steps, guidance)
         };
         warnings.extend(request.step_cache.and_then(|threshold| step_cache_warning(threshold, sampling.steps_run())));
-        Ok(Self { engine, model, adapters, pictures, sampling, batch, parameters, warnings, notes })
+        let checked = Checked { model, adapters, pictures, sampling, batch, parameters, warnings, notes };
+        Ok(Self { engine, checked })
     }
 
     /// The model's full tag, or the name of its file or folder.
     pub fn model_name(&self) -> &str {
-        &self.parameters.model
+        &self.checked.parameters.model
     }
 
     /// Ways in which the result will not be quite what was asked for.
     pub fn warnings(&self) -> &[String] {
-        &self.warnings
+        &self.checked.warnings
     }
 
     /// Plans the memory, encodes the prompt and loads the model. Each image is then rendered when the iterator is asked
@@ -96,12 +102,12 @@ impl<'a> Job<'a> {
     pub fn start(self, progress: impl FnMut(Progress) -> ControlFlow<()> + 'a) -> Result<Images<'a>> {
         let mut reporter = Reporter(Box::new(progress));
         let devices = reporter.stage(Stage::OpenDevice, 1, |_| self.engine.devices())?;
-        devices.image.check_precision(self.sampling.precision)?;
+        devices.image.check_precision(self.checked.sampling.precision)?;
         let mut lease = Lease::new(self.engine);
         let loaded = Loading::new(&self, devices, &mut reporter).run(&mut lease.kept)?;
         let sampling = loaded.plan.sampling;
 
-        let mut parameters = self.parameters;
+        let mut parameters = self.checked.parameters;
         (parameters.device, parameters.text_encoder_device) = (devices.image.name().into(), devices.text.name().into());
         if let Some(selection @ Selection { paths, .. }) = devices.image.as_gpu().map(|gpu| gpu.selection()) {
             parameters.tensor_cores = selection.instructions(sampling.precision);
@@ -119,32 +125,48 @@ impl<'a> Job<'a> {
         if let Some(branches) = sampling.branches {
             reporter.send(Progress::Guided { branches })?;
         }
-        Ok(Images::new(reporter, &*devices.image, loaded, lease, parameters, self.batch))
+        Ok(Images::new(reporter, &*devices.image, loaded, lease, parameters, self.checked.batch))
     }
 
     pub(super) fn report(&self, room: &Room, selection: &Selection, is_estimate: bool) -> PlanReport {
         // The other warnings are about the picture, and a plan has no prompt.
-        self.adapters.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        self.checked.adapters.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         let plan = self.plan_for(Backend::Cuda(selection.clone()), room);
-        PlanReport::new(&plan, room, selection, &self.parameters, is_estimate)
+        PlanReport::new(&plan, room, selection, &self.checked.parameters, is_estimate)
     }
 
     pub(super) fn plan_for(&self, backend: Backend, room: &Room) -> RenderPlan {
-        let text = if self.engine.options.text_encoders_on_cpu { Backend::Cpu } else { backend.clone() };
-        self.planner(room, &[text, backend]).plan()
+        self.checked.plan_for(&self.engine.options, backend, room)
     }
 
     pub(super) fn planner<'p>(&'p self, room: &'p Room, backends: &'p [Backend; 2]) -> Planner<'p> {
-        let (options, name) = (&self.engine.options.memory, &self.parameters.model);
-        Planner {
-            name,
-            model: &self.model,
-            adapters: &self.adapters,
-            pictures: &self.pictures,
-            sampling: self.sampling,
-            options,
-            room,
-            backends,
-        }
+        self.checked.planner(&self.engine.options, room, backends)
+    }
+}
+
+impl Checked {
+    /// Equal for jobs that run on the same weights.
+    pub fn weights(&self) -> String {
+        let Parameters { model, replaced, precision, .. } = &self.parameters;
+        format!("{model} {replaced:?} {precision:?}")
+    }
+
+    /// Equal for jobs that need the same memory.
+    pub fn footprint(&self) -> String {
+        let pictures = Vec::from_iter(self.pictures.all.iter().map(|pixels| pixels.grid.pixels()));
+        let Parameters { width, height, steps, negative_prompt, mask, loras, step_cache, .. } = &self.parameters;
+        let options = [negative_prompt.is_some(), mask.is_some(), step_cache.is_some(), self.pictures.has_source];
+        format!("{} {width} {height} {steps} {pictures:?} {options:?} {loras:?}", self.weights())
+    }
+
+    pub(super) fn plan_for(&self, options: &Options, backend: Backend, room: &Room) -> RenderPlan {
+        let text = if options.text_encoders_on_cpu { Backend::Cpu } else { backend.clone() };
+        self.planner(options, room, &[text, backend]).plan()
+    }
+
+    fn planner<'p>(&'p self, options: &'p Options, room: &'p Room, backends: &'p [Backend; 2]) -> Planner<'p> {
+        let Self { model, adapters, pictures, sampling, .. } = self;
+        let (options, name) = (&options.memory, &self.parameters.model);
+        Planner { name, model, adapters, pictures, sampling: *sampling, options, room, backends }
     }
 }

@@ -33,9 +33,9 @@ pub struct Loading<'a, 'r> {
 impl<'a, 'r> Loading<'a, 'r> {
     pub fn new(job: &'a Job<'a>, devices: &'a Devices, reporter: &'a mut Reporter<'r>) -> Self {
         let mut cache = lock(&job.engine.encodings);
-        let text = cache.get(&Key::of_text(&job.model.text, &job.adapters.text));
-        let cached = |pixels| cache.get(&Key::of_picture(job.model.encoder.as_ref()?, pixels));
-        Self { job, devices, reporter, text, pictures: job.pictures.all.iter().map(cached).collect() }
+        let text = cache.get(&Key::of_text(&job.checked.model.text, &job.checked.adapters.text));
+        let cached = |pixels| cache.get(&Key::of_picture(job.checked.model.encoder.as_ref()?, pixels));
+        Self { job, devices, reporter, text, pictures: job.checked.pictures.all.iter().map(cached).collect() }
     }
 
     /// An allocation can fail though the plan fitted, as when another process takes memory. Then a smaller plan is tried.
@@ -46,7 +46,7 @@ impl<'a, 'r> Loading<'a, 'r> {
         loop {
             let mut room = Room::on(&*self.devices.image, options, kept)?;
             (room.is_encoded, room.has_latents) = (self.text.is_some(), self.pictures.iter().all(Option::is_some));
-            room.has_encoded = kept.has_run(&job.model.text);
+            room.has_encoded = kept.has_run(&job.checked.model.text);
             if let Some(peak) = failed {
                 let whole = job.planner(&room, &backends).least_without_tiles();
                 room.shrink_below(peak, whole);
@@ -56,7 +56,7 @@ impl<'a, 'r> Loading<'a, 'r> {
                 return Err(refusal);
             }
             plan.decisions.iter().for_each(|decision| log::info!("{decision}"));
-            kept.make_room(&plan, &job.model.text, options.io_uring != Switch::Off);
+            kept.make_room(&plan, &job.checked.model.text, options.io_uring != Switch::Off);
             let loaded = self.devices.check(&plan).and_then(|()| self.encode_and_load(&plan, kept));
             match loaded.and_then(|()| self.prepare(&plan, &mut kept.image)) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && room.vram.is_some() => {
@@ -64,7 +64,7 @@ impl<'a, 'r> Loading<'a, 'r> {
                     failed = Some(plan.peak());
                 }
                 outcome => {
-                    let source = self.pictures.iter().flatten().next().filter(|_| job.pictures.has_source);
+                    let source = self.pictures.iter().flatten().next().filter(|_| job.checked.pictures.has_source);
                     let source = source.map(|tokens| bytemuck::pod_collect_to_vec(&tokens[0]));
                     return outcome.map(|program| Loaded { plan, program, source });
                 }
@@ -118,15 +118,19 @@ impl<'a, 'r> Loading<'a, 'r> {
         });
         *depot = program.unload();
         depot.trim(text_plan, &plan.lasting_text());
-        self.text = Some(remember(self.job, Key::of_text(&self.job.model.text, &self.job.adapters.text), outcome?));
+        self.text = Some(remember(
+            self.job,
+            Key::of_text(&self.job.checked.model.text, &self.job.checked.adapters.text),
+            outcome?,
+        ));
         Ok(())
     }
 
     fn encode_pictures(&mut self, plan: &RenderPlan, depot: &mut Depot) -> Result<()> {
         let (job, device) = (self.job, &*self.devices.image);
-        let each = self.pictures.iter_mut().zip(&job.pictures.all).zip(&plan.pictures);
+        let each = self.pictures.iter_mut().zip(&job.checked.pictures.all).zip(&plan.pictures);
         let missing = Vec::from_iter(each.filter(|((encoded, _), _)| encoded.is_none()));
-        let Some(encoder) = job.model.encoder.as_ref().filter(|_| !missing.is_empty()) else { return Ok(()) };
+        let Some(encoder) = job.checked.model.encoder.as_ref().filter(|_| !missing.is_empty()) else { return Ok(()) };
         self.reporter.stage(Stage::EncodePictures, missing.len(), |advance| {
             for (done, ((encoded, pixels), (picture, plan))) in (1..).zip(missing) {
                 let mut program = load(device, &picture.graph, plan, depot, |_| Ok(()))?;
@@ -155,7 +159,7 @@ impl<'a, 'r> Loading<'a, 'r> {
             for (view, bytes) in image.conditioning.views().chain(pictures).zip(encoded) {
                 program.write(view, bytes)?;
             }
-            if let Some((inpainting, mask)) = image.inpainting.zip(self.job.pictures.mask.as_deref()) {
+            if let Some((inpainting, mask)) = image.inpainting.zip(self.job.checked.pictures.mask.as_deref()) {
                 program.write(inpainting.mask, bytemuck::cast_slice(mask))?;
             }
             program.run_reporting(image.prepare, |_| advance(0))?;

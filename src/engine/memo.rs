@@ -36,7 +36,11 @@ impl Fingerprint {
 
 /// The most recently used last.
 #[derive(Default)]
-pub struct Memo(Mutex<Vec<(Fingerprint, Box<dyn Any + Send>)>>);
+pub struct Memo {
+    entries: Mutex<Vec<(Fingerprint, Box<dyn Any + Send>)>>,
+    /// Two threads that opened the same files would each have an object of their own, and so weights of their own.
+    opening: Mutex<()>,
+}
 
 impl Memo {
     /// `fingerprint` must have been taken before `open` reads anything.
@@ -45,11 +49,19 @@ impl Memo {
         fingerprint: Fingerprint,
         open: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let known =
-            lock(&self.0).iter().find(|entry| entry.0 == fingerprint).and_then(|entry| entry.1.downcast_ref().cloned());
-        let value: T = known.map_or_else(open, Ok)?;
+        let known = || {
+            let entries = lock(&self.entries);
+            entries.iter().find(|entry| entry.0 == fingerprint).and_then(|entry| entry.1.downcast_ref().cloned())
+        };
+        let (value, _opening): (T, _) = match known() {
+            Some(value) => (value, None),
+            None => {
+                let opening = lock(&self.opening);
+                (known().map_or_else(open, Ok)?, Some(opening))
+            }
+        };
 
-        let (mut entries, part) = (lock(&self.0), fingerprint.part);
+        let (mut entries, part) = (lock(&self.entries), fingerprint.part);
         entries.retain(|(other, _)| other.part != part || !fingerprint.supersedes(other));
         entries.push((fingerprint, Box::new(value.clone())));
         let of_part = Vec::from_iter((0..entries.len()).filter(|&index| entries[index].0.part == part));

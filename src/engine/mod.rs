@@ -2,6 +2,7 @@
 
 mod devices;
 mod edit;
+pub(crate) mod fields;
 mod image;
 mod images;
 pub(crate) mod inspect;
@@ -13,24 +14,27 @@ mod memo;
 mod model;
 mod options;
 pub(crate) mod plan;
+pub(crate) mod pool;
 mod progress;
 mod recipe;
-mod request;
+pub(crate) mod request;
 mod source;
 mod store;
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use devices::DeviceChoice;
+pub(crate) use edit::DEFAULT_STRENGTH;
 pub use image::{AppliedLora, Image, ImageFormat, Parameters};
 pub use images::Images;
+pub(crate) use job::Checked;
 pub use job::Job;
 pub use lora::Lora;
 pub use options::{KernelOptions, MemoryOptions, Options, Switch};
 pub use progress::{Progress, Stage};
 pub use request::Request;
 pub(crate) use source::is_pipeline;
-pub(crate) use store::{DONORS, Reason, Removal, Store, Variants};
+pub(crate) use store::{DONORS, Entry, Reason, Removal, Store, Variants};
 
 use self::devices::Devices;
 use self::edit::Roles;
@@ -41,7 +45,7 @@ use self::plan::{PlanReport, RenderPlan, Room};
 use self::recipe::Recipe;
 use self::request::Settings;
 use self::source::Source;
-use crate::flux::catalogue::{File, Tag};
+use crate::flux::catalogue::{self, File, Tag};
 use crate::flux::lora::Adapter;
 pub use crate::flux::pipeline::Branches;
 pub use crate::flux::prompt::Padding;
@@ -58,7 +62,7 @@ pub struct Engine {
     options: Options,
     kept: Mutex<Kept>,
     encodings: Mutex<Encodings>,
-    memo: Memo,
+    memo: Arc<Memo>,
     devices: OnceLock<Devices>,
 }
 
@@ -67,6 +71,24 @@ impl Engine {
     pub fn new(options: Options) -> Self {
         let (kept, encodings, memo, devices) = Default::default();
         Self { options, kept, encodings, memo, devices }
+    }
+
+    /// Another engine, which can run what this one has checked.
+    fn sibling(&self, options: Options) -> Self {
+        Self { memo: self.memo.clone(), ..Self::new(options) }
+    }
+
+    pub(crate) fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// The name of a request's model, and the model of the catalogue whose kind and defaults it has.
+    pub(crate) fn identify(&self, request: &Request) -> Result<(String, &'static catalogue::Model)> {
+        self.recipe(request).map(|recipe| (recipe.source.name(), recipe.model))
+    }
+
+    pub(crate) fn is_installed(&self, request: &Request) -> Result<bool> {
+        self.recipe(request).map(|recipe| recipe.missing().is_empty())
     }
 
     /// Checks a request and the headers of its files. It is quick, and refuses all that can be known to be wrong
@@ -151,6 +173,6 @@ impl Engine {
 }
 
 /// Whatever is behind these locks is whole at every point where a thread could panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -14,9 +14,9 @@ use crate::flux::{Grid, TOKEN_PIXELS, demo};
 use crate::{Error, Picture, Precision, Result};
 
 /// JPEG's limit, less the part that is not a whole token.
-const MAX_SIDE: u32 = 65_520;
-const STEPS: RangeInclusive<u32> = 1..=100;
-const GUIDANCE: RangeInclusive<f32> = 0.0..=100.0;
+pub(crate) const MAX_SIDE: u32 = 65_520;
+pub(crate) const STEPS: RangeInclusive<u32> = 1..=100;
+pub(crate) const GUIDANCE: RangeInclusive<f32> = 0.0..=100.0;
 const BATCH: RangeInclusive<u32> = 1..=1000;
 /// With fewer, each step differs too much from the last to stand in for it.
 const STEPS_WORTH_CACHING: usize = 12;
@@ -137,7 +137,7 @@ impl Request {
         paths.into_iter().filter_map(|(part, path)| Some((part, path.as_ref()?)))
     }
 
-    pub(super) fn variants(&self) -> Variants {
+    pub(crate) fn variants(&self) -> Variants {
         Variants { t5: self.t5_variant.clone(), qwen3: self.qwen3_variant.clone() }
     }
 }

@@ -49,3 +49,11 @@ impl Source {
 pub fn is_pipeline(folder: &Path) -> bool {
     folder.join(PipelineIndex::FILE).exists() || folder.join("transformer").is_dir()
 }
+
+/// Whether two names are spellings of one tag, or paths to one file.
+pub fn is_same_model(a: &str, b: &str) -> bool {
+    match [a, b].map(Tag::parse) {
+        [Ok(a), Ok(b)] => a == b,
+        _ => a == b || Path::new(a).canonicalize().is_ok_and(|a| Path::new(b).canonicalize().is_ok_and(|b| a == b)),
+    }
+}

@@ -48,6 +48,10 @@ impl Picture {
         self.size
     }
 
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub(crate) fn name(&self) -> &Path {
         &self.name
     }

@@ -7,6 +7,8 @@ mod tiny;
 
 mod bad_files;
 mod bad_weights;
+mod batch;
+mod batch_files;
 mod bench;
 mod corruption;
 mod demo;
@@ -43,6 +45,9 @@ mod prompts;
 mod renders;
 mod repainting;
 mod self_check;
+mod serve;
+mod serve_limits;
+mod serve_openai;
 mod settings;
 mod step_cache;
 mod store;

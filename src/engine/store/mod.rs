@@ -3,6 +3,7 @@
 //! The models folder is by default mold's own, so being in it does not make a file ours. Only a file that has a receipt
 //! is ever removed, and none is ever replaced.
 
+mod listing;
 mod mold;
 mod pull;
 mod receipt;
@@ -11,6 +12,7 @@ mod variants;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use listing::Entry;
 pub(crate) use remove::{Reason, Removal};
 pub(crate) use variants::Variants;
 

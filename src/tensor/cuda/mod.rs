@@ -76,6 +76,12 @@ impl Gpu {
         Self::find(0).or_else(|error| others.into_iter().find_map(|ordinal| Self::find(ordinal).ok()).ok_or(error))
     }
 
+    /// The ordinal of each supported card.
+    pub fn all() -> Result<Vec<usize>> {
+        let first = Self::first()?.ordinal();
+        Ok((first..driver::device_count()?).filter(|&ordinal| Self::find(ordinal).is_ok()).collect())
+    }
+
     fn supported(card: Card) -> Result<Self> {
         let capability = Target(10 * card.capability.0 + card.capability.1);
         match Target::ALL.into_iter().rfind(|target| capability.runs(Arch::Portable(target.0))) {
@@ -147,6 +153,11 @@ pub struct Cuda {
 impl Cuda {
     pub fn capability(&self) -> Target {
         self.capability
+    }
+
+    /// What is free, and all that there is.
+    pub fn memory(&self) -> Result<[ByteSize; 2]> {
+        self.stream.context().memory()
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -232,7 +243,7 @@ impl Device for Cuda {
     }
 
     fn free_memory(&self) -> Result<Option<ByteSize>> {
-        self.stream.context().free_memory().map(Some)
+        self.memory().map(|[free, _]| Some(free))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {

@@ -1,5 +1,6 @@
 //! Runs the command in a sandbox, and judges what comes out.
 
+pub mod client;
 pub mod drawing;
 mod golden;
 pub mod hub;
@@ -14,7 +15,7 @@ pub use golden::{Golden, PASS_MARK};
 pub use outcome::Outcome;
 pub use picture::Picture;
 pub use render::Render;
-pub use run::Run;
+pub use run::{Run, Running};
 
 /// A path as the command prints it.
 pub fn shown(path: &std::path::Path) -> &str {

@@ -14,7 +14,8 @@ use super::{Outcome, Picture, drawing};
 use crate::tiny;
 
 /// Variables that would let the developer's own settings and folders into a test.
-const FOREIGN_PREFIXES: [&str; 7] = ["FLUXCORE_", "MOLD_", "SIMGPU_", "XDG_", "HF_", "HUGGING", "SSL_CERT_"];
+const FOREIGN_PREFIXES: [&str; 9] =
+    ["SLURM_", "JOB_COMPLETION_", "FLUXCORE_", "MOLD_", "SIMGPU_", "XDG_", "HF_", "HUGGING", "SSL_CERT_"];
 
 pub struct Run {
     sandbox: TempDir,
@@ -299,7 +300,11 @@ impl Running<'_> {
     }
 
     pub fn press_ctrl_c(&self) {
-        let kill = Command::new("sh").args(["-c", &format!("kill -INT {}", self.child.id())]).status().unwrap();
+        self.signal("INT");
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = Command::new("sh").args(["-c", &format!("kill -{name} {}", self.child.id())]).status().unwrap();
         assert!(kill.success());
     }
 

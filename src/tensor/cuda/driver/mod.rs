@@ -153,12 +153,13 @@ impl Context {
         }
     }
 
-    pub fn free_memory(&self) -> Result<ByteSize> {
+    /// What is free, and all that there is.
+    pub fn memory(&self) -> Result<[ByteSize; 2]> {
         let (mut free, mut total) = (0, 0);
         self.bind()?;
         // SAFETY: the pointers are to live locals.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
-        Ok(free.into())
+        Ok([free, total].map(Into::into))
     }
 }
 

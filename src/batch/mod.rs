@@ -1,0 +1,96 @@
+//! Renders a file of jobs into a folder, on every device, and takes up where an earlier run stopped.
+
+mod folder;
+mod jobs;
+mod lines;
+mod shard;
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, mpsc};
+use std::thread;
+
+pub use self::folder::Folder;
+pub use self::jobs::{Jobs, Unit};
+pub use self::shard::Shard;
+use crate::engine::fields::reworded;
+use crate::engine::pool::{Event, Pool, Purpose, Refusal};
+use crate::engine::{Engine, lock};
+use crate::{Error, Image, Result};
+
+/// For each device: one image being rendered, one waiting, and one being written.
+pub const CLERKS: usize = 3;
+
+/// Refuses, by their lines, the units that no device has room for.
+pub fn check_fit(jobs: &Jobs, units: &[&Unit], engine: &Engine, pool: &Pool) -> Result<()> {
+    let mut verdicts = BTreeMap::new();
+    let problems = units.iter().filter_map(|unit| {
+        let check = || pool.takers(&engine.prepare(&jobs.order(unit)?.request)?.checked).map(drop);
+        Some((unit.line, verdicts.entry(&unit.footprint).or_insert_with(check).clone().err()?))
+    });
+    jobs.refuse(problems.collect())
+}
+
+/// Renders `units` in order, and tells `ended` of each. One that fails does not stop the rest, unless every device is
+/// lost or the folder cannot be written.
+pub fn render(
+    jobs: &Jobs,
+    units: &[&Unit],
+    (engine, pool): (&Engine, &Pool),
+    folder: &Folder,
+    ended: impl Fn(&Unit, Result<()>) + Sync,
+) -> Result<()> {
+    let remaining = Mutex::new(units.iter());
+    let stop = |error| {
+        lock(&remaining).by_ref().for_each(drop);
+        Err(error)
+    };
+    let clerk = || loop {
+        // The lock is held until the task is queued, so that the order holds.
+        let mut queue = lock(&remaining);
+        let Some(&unit) = queue.next() else { return Ok(()) };
+        let started = start(jobs, unit, engine, pool);
+        drop(queue);
+
+        match started.and_then(|finish| finish()) {
+            Ok((image, bytes)) => {
+                folder.store(unit, &image, &bytes).or_else(stop)?;
+                ended(unit, Ok(()));
+            }
+            Err(error) => {
+                let error = Error::new(error.kind(), reworded(&error.to_string()));
+                folder.note_failure(unit, &error).or_else(stop)?;
+                ended(unit, Err(error));
+                if let Some(lost) = pool.statuses().into_iter().map(|status| status.lost).collect::<Option<Vec<_>>>() {
+                    return stop(lost[0].clone());
+                }
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let clerks = Vec::from_iter((0..CLERKS * pool.statuses().len()).map(|_| scope.spawn(clerk)));
+        clerks.into_iter().try_for_each(|clerk| clerk.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+/// Queues a unit, and returns what waits for its image and encodes that.
+fn start(jobs: &Jobs, unit: &Unit, engine: &Engine, pool: &Pool) -> Result<impl FnOnce() -> Result<(Image, Vec<u8>)>> {
+    let (order, (tell, events)) = (jobs.order(unit)?, mpsc::channel());
+    let job = engine.prepare(&order.request)?.checked;
+    let ticket =
+        pool.submit(job, Purpose::Render, move |event| drop(tell.send(event))).map_err(|refusal| match refusal {
+            Refusal::Unfit(error) => error,
+            Refusal::Full => unreachable!("the queue has a place for each clerk"),
+        })?;
+    Ok(move || {
+        let (_ticket, mut image) = (ticket, None);
+        for event in events {
+            match event {
+                Event::Image(made) => image = Some(*made),
+                Event::Finished(outcome) => outcome?,
+                _ => {}
+            }
+        }
+        let image = image.ok_or_else(|| Error::device("the render ended without an image"))?;
+        image.encode_as(order.format, order.has_metadata).map(|bytes| (image, bytes))
+    })
+}

@@ -1,0 +1,91 @@
+//! `fluxcore batch`.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::console::{self, BARS};
+use super::host_args::BatchArgs;
+use super::{process, pull, variables};
+use crate::batch::{self, Folder, Jobs, Shard, Unit};
+use crate::engine::pool::Pool;
+use crate::{Error, ErrorKind, Result};
+
+pub fn batch(args: BatchArgs) -> Result<()> {
+    let shard = args.shard.map_or_else(|| Shard::scheduled(&variables::text, args.shard_count), Ok)?;
+    let mut host = args.host.resolve()?;
+    host.defaults.request.batch = args.batch;
+    let (engine, folder) = (&host.engine, Folder::new(&args.out_dir));
+
+    let jobs = Jobs::read(&args.jobs, host.defaults.clone())?;
+    let units = jobs.units(engine, |missing| match args.check {
+        true => Err(Error::request(format_args!(
+            "{} is not downloaded, so its jobs cannot be checked",
+            missing[0].path.display()
+        ))
+        .and("Run `fluxcore pull` for each model, or leave out --check")),
+        false => pull::download(engine.options(), missing),
+    })?;
+    let own = shard.own(&units, Unit::shares_weights);
+    let left = Vec::from_iter(own.iter().copied().filter(|unit| !folder.has(unit)));
+    if !args.overwrite {
+        jobs.refuse(left.iter().filter_map(|unit| Some((unit.line, folder.check_free(unit).err()?))).collect())?;
+    }
+    let share = if shard == Shard::WHOLE { String::new() } else { format!("shard {shard} has {} of ", own.len()) };
+    log::info!("{share}{} images: {} done, and {} to render", units.len(), own.len() - left.len(), left.len());
+    if args.check {
+        return Ok(());
+    }
+
+    let open = || {
+        let devices = host.devices()?;
+        let pool = Pool::open(engine, &devices, batch::CLERKS * devices.len())?;
+        batch::check_fit(&jobs, &left, engine, &pool).map(|()| pool)
+    };
+    let pool = (!left.is_empty()).then(open).transpose()?;
+    folder.create()?;
+    let tally = Tally::new(left.len());
+    let ended = |unit: &Unit, outcome| tally.count(&jobs, unit, outcome);
+    let rendered = pool.map_or(Ok(()), |pool| batch::render(&jobs, &left, (engine, &pool), &folder, ended));
+    tally.bar.finish_and_clear();
+    let done = folder.take_stock(&units);
+    let done = rendered.and(done)?;
+
+    log::info!("{done} of {} images are in {}, after {:.1} s", units.len(), args.out_dir.display(), process::age());
+    console::print(&folder.manifest().display().to_string())?;
+    match tally.failed.into_inner() {
+        0 => Ok(()),
+        failed => Err(Error::new(ErrorKind::Io, format_args!("{failed} of {} renders failed", left.len()))
+            .and("The manifest says why. Run the batch again to try only those")),
+    }
+}
+
+struct Tally {
+    bar: ProgressBar,
+    total: usize,
+    ended: AtomicUsize,
+    failed: AtomicUsize,
+}
+
+impl Tally {
+    fn new(total: usize) -> Self {
+        let style = ProgressStyle::with_template("{bar:32} {pos} of {len} images, {elapsed}, {eta} left");
+        let bar = ProgressBar::new(total as u64).with_style(style.expect("the template is valid"));
+        let bar = if log::log_enabled!(log::Level::Info) { BARS.add(bar) } else { ProgressBar::hidden() };
+        Self { bar, total, ended: 0.into(), failed: 0.into() }
+    }
+
+    fn count(&self, jobs: &Jobs, unit: &Unit, outcome: Result<()>) {
+        let ended = self.ended.fetch_add(1, Relaxed) + 1;
+        self.bar.inc(1);
+        match outcome {
+            // A scheduler's log has no bar.
+            Ok(()) if self.bar.is_hidden() => log::info!("{ended} of {}: {}", self.total, unit.file),
+            Ok(()) => {}
+            Err(error) => {
+                self.failed.fetch_add(1, Relaxed);
+                log::warn!("{}: {error}", jobs.place(unit.line));
+            }
+        }
+    }
+}

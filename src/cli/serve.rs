@@ -1,0 +1,38 @@
+//! `fluxcore serve`.
+
+use std::net::{SocketAddr, TcpListener};
+use std::time::Duration;
+
+use super::console;
+use super::host_args::ServeArgs;
+use crate::engine::pool::Pool;
+use crate::serve::{self, Gate, Keys, Library, Server};
+use crate::{Error, ErrorKind, Result};
+
+pub fn serve(args: ServeArgs) -> Result<()> {
+    let (address, keys) =
+        (SocketAddr::new(args.bind, args.port), args.api_key.as_deref().map(Keys::parse).transpose()?);
+    if keys.is_none() && !args.bind.to_canonical().is_loopback() {
+        let fix = "Pass --api-key, or leave out --bind to listen on loopback";
+        return Err(Error::request(format_args!(
+            "--bind {} lets other hosts in, and there is no API key. {fix}",
+            args.bind
+        )));
+    }
+    let gate = Gate::new(keys, args.cors_origin.as_deref(), args.rate_limit)?;
+    let host = args.host.resolve()?;
+    let devices = host.devices()?;
+    let library = Library::new(host.engine, host.defaults, args.lora_dir.as_deref())?;
+
+    // Before the devices, which may take minutes to open.
+    let failed =
+        |error| Error::new(ErrorKind::Io, format_args!("cannot listen on {address}: {error}. Change --port or --bind"));
+    let listener = TcpListener::bind(address).map_err(failed)?;
+    let address = listener.local_addr().map_err(failed)?;
+    let pool = Pool::open(library.engine(), &devices, args.queue_size.into())?;
+    for status in pool.statuses() {
+        log::info!("{}{}", status.gpu.map(|ordinal| format!("GPU {ordinal}: ")).unwrap_or_default(), status.name);
+    }
+    let server = Server::new(library, pool, gate, Duration::from_secs(args.client_timeout));
+    serve::run(server, listener, || console::print(&format!("listening on http://{address}")))
+}

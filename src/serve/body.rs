@@ -1,0 +1,68 @@
+//! Reads a request's body within the limits of size, time and memory.
+
+use std::sync::Arc;
+
+use axum::body::{Bytes, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Failure, Server};
+use crate::engine::fields;
+
+/// Four phone photos in base64, with room to spare.
+const MAX_BYTES: usize = 64 << 20;
+/// By all requests that have not yet been queued.
+pub const MAX_BYTES_HELD: usize = 16 * MAX_BYTES;
+/// A whole body may take this many of the client's timeouts.
+const TIMEOUTS: u32 = 10;
+
+pub struct Body {
+    pub bytes: Bytes,
+    _held: Option<OwnedSemaphorePermit>,
+}
+
+impl Body {
+    /// Fields that `T` lacks are passed over.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Failure> {
+        let text = str::from_utf8(&self.bytes).map_err(|_| Failure::invalid("the body is not UTF-8"))?;
+        Ok(fields::parse(text.trim_start_matches('\u{feff}'), |_| ())?)
+    }
+}
+
+impl FromRequest<Arc<Server>> for Body {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, Failure> {
+        let too_large = || {
+            let message = "the body is over the limit of 64 MiB. Send smaller pictures";
+            Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "PAYLOAD_TOO_LARGE", message)
+        };
+        if request.body().size_hint().lower() > MAX_BYTES as u64 {
+            return Err(too_large());
+        }
+        let too_slow = |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "the body came too slowly");
+        let (mut chunks, end) =
+            (request.into_body().into_data_stream(), Instant::now() + TIMEOUTS * server.client_timeout);
+        let (mut bytes, mut held) = (Vec::new(), None::<OwnedSemaphorePermit>);
+        while let Some(chunk) =
+            timeout_at(end.min(Instant::now() + server.client_timeout), chunks.next()).await.map_err(too_slow)?
+        {
+            let chunk = chunk.map_err(|error| Failure::invalid(format_args!("the body is broken: {error}")))?;
+            if bytes.len() + chunk.len() > MAX_BYTES {
+                return Err(too_large());
+            }
+            let more = server.body_bytes.clone().try_acquire_many_owned(chunk.len() as u32);
+            let more = more.map_err(|_| Failure::busy("too many large requests are arriving at once. Try again"))?;
+            match &mut held {
+                Some(held) => held.merge(more),
+                None => held = Some(more),
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(Self { bytes: bytes.into(), _held: held })
+    }
+}

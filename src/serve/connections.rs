@@ -1,0 +1,70 @@
+//! Accepts connections until SIGTERM, and then finishes the requests in hand.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
+use tokio_io_timeout::TimeoutStream;
+
+use super::Server;
+use crate::{Error, ErrorKind, Result};
+
+/// Beyond one for each request that can be queued. More wait in the kernel's backlog.
+const SPARE_CONNECTIONS: usize = 1024;
+const MAX_HEADER_BYTES: usize = 64 << 10;
+
+/// `ready` is called once requests and SIGTERM will be heard.
+pub fn run(server: Server, listener: std::net::TcpListener, ready: impl FnOnce() -> Result<()>) -> Result<()> {
+    // The usual soft limit of 1024 files is less than the connections.
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).ok();
+
+    let failed = |error: io::Error| Error::new(ErrorKind::Io, format_args!("the server cannot start: {error}"));
+    let (server, runtime) = (Arc::new(server), tokio::runtime::Builder::new_current_thread().enable_all().build());
+    runtime.map_err(failed)?.block_on(async {
+        let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener)).map_err(failed)?;
+        let (mut terminate, connections) = (signal(SignalKind::terminate()).map_err(failed)?, GracefulShutdown::new());
+        ready()?;
+        tokio::select! {
+            () = accept(&server, listener, &connections) => {}
+            _ = terminate.recv() => log::info!("stopping, after the requests in hand"),
+        }
+        tokio::select! {
+            () = connections.shutdown() => {}
+            _ = terminate.recv() => log::warn!("stopping now: the requests in hand are dropped"),
+        }
+        Ok(())
+    })
+}
+
+async fn accept(server: &Arc<Server>, listener: TcpListener, connections: &GracefulShutdown) {
+    let (routes, places) = (server.routes(), Arc::new(Semaphore::new(server.pool.capacity() + SPARE_CONNECTIONS)));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(server.client_timeout).max_buf_size(MAX_HEADER_BYTES);
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let (socket, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                log::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        socket.set_nodelay(true).ok();
+        let mut socket = TimeoutStream::new(socket);
+        socket.set_write_timeout(Some(server.client_timeout));
+        let service = TowerToHyperService::new(tower_layer::Layer::layer(&Extension(peer), routes.clone()));
+        let connection = connections.watch(http.serve_connection(TokioIo::new(Box::pin(socket)), service));
+        // A client that breaks off is no fault of ours. Its handler is dropped, and with that its render.
+        tokio::spawn(async move { drop((connection.await, place)) });
+    }
+}

@@ -1,0 +1,96 @@
+//! An error as a response, with mold's codes and in either API's shape.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use crate::engine::fields::reworded;
+use crate::{Error, ErrorKind};
+
+/// A message may quote a request, which may be huge.
+const MOST_CHARACTERS: usize = 1000;
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
+    retry_seconds: Option<u64>,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
+        let message = message.to_string().chars().take(MOST_CHARACTERS).collect();
+        Self { status, code, message, retry_seconds: None }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, "VALIDATION_ERROR", message)
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "INFERENCE_ERROR", message)
+    }
+
+    pub fn busy(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "QUEUE_FULL", message).retry_after(1)
+    }
+
+    pub fn retry_after(self, seconds: u64) -> Self {
+        Self { retry_seconds: Some(seconds), ..self }
+    }
+
+    /// Of a render that had been accepted, so that its request is not to blame.
+    pub fn of_render(error: Error) -> Self {
+        if error.kind() == ErrorKind::OutOfMemory { error.into() } else { Self::internal(error) }
+    }
+
+    pub fn for_mold(&self) -> Response {
+        self.respond(self.status, json!({"error": self.message, "code": self.code}))
+    }
+
+    pub fn for_openai(&self) -> Response {
+        let (status, code) = match self.code {
+            // OpenAI's clients try again after a 503, and this would fail again.
+            "VALIDATION_ERROR" | "INSUFFICIENT_MEMORY" => (StatusCode::BAD_REQUEST, self.code),
+            "UNKNOWN_MODEL" => (StatusCode::NOT_FOUND, "MODEL_NOT_FOUND"),
+            "UNAUTHORIZED" => (self.status, "INVALID_API_KEY"),
+            code => (self.status, code),
+        };
+        let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        self.respond(
+            status,
+            json!({"error": {"message": self.message, "type": kind, "param": null, "code": code.to_lowercase()}}),
+        )
+    }
+
+    fn respond(&self, status: StatusCode, body: serde_json::Value) -> Response {
+        let mut response = (status, Json(body)).into_response();
+        response
+            .headers_mut()
+            .extend(self.retry_seconds.map(|seconds| (header::RETRY_AFTER, HeaderValue::from(seconds))));
+        response
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let message = reworded(&error.to_string());
+        match error.kind() {
+            ErrorKind::InvalidRequest | ErrorKind::InvalidFile => Self::invalid(message),
+            ErrorKind::OutOfMemory => Self::new(StatusCode::SERVICE_UNAVAILABLE, "INSUFFICIENT_MEMORY", message),
+            ErrorKind::Device => Self::new(StatusCode::SERVICE_UNAVAILABLE, "GPU_UNAVAILABLE", message),
+            _ => Self::internal(message),
+        }
+    }
+}
+
+/// The gate, which knows the route, gives it its shape.
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.status, axum::Extension(self)).into_response()
+    }
+}

@@ -1,0 +1,145 @@
+//! The lists of models, with what each takes.
+
+use axum::Json;
+use axum::extract::{Path, State};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::library::Offer;
+use super::{Failure, Server, Shared, aside};
+use crate::Lora;
+use crate::engine::request::{GUIDANCE, MAX_SIDE, STEPS};
+use crate::flux::catalogue::Guidance;
+use crate::flux::{TOKEN_PIXELS, demo};
+
+/// Every tag, as mold lists them, whether or not it is installed.
+pub async fn for_mold(State(server): Shared) -> Result<Json<Value>, Failure> {
+    aside(move || Ok(Json(server.library.offers().iter().map(|offer| described(&server, offer)).collect()))).await
+}
+
+pub async fn for_openai(State(server): Shared) -> Result<Json<Value>, Failure> {
+    aside(move || {
+        let installed = server.library.offers().into_iter().filter(|offer| offer.is_installed);
+        Ok(Json(json!({"object": "list", "data": Vec::from_iter(installed.map(named))})))
+    })
+    .await
+}
+
+pub async fn one_for_openai(State(server): Shared, Path(name): Path<String>) -> Result<Json<Value>, Failure> {
+    aside(move || server.library.find(Some(&name)).map(named).map(Json)).await
+}
+
+fn named(offer: Offer) -> Value {
+    json!({"id": offer.name, "object": "model", "created": 0, "owned_by": "fluxcore"})
+}
+
+fn sizes(offer: &Offer) -> &'static [[u32; 2]] {
+    if offer.name == demo::NAME { &[[demo::SIDE; 2]] } else { &offer.model.kind.profile().recommended_sizes }
+}
+
+fn described(server: &Server, offer: &Offer) -> Value {
+    let (Offer { name, model, is_installed, tag }, profile, sizes) = (offer, offer.model.kind.profile(), sizes(offer));
+    let holders = Vec::from_iter(server.pool.statuses().into_iter().filter(|own| own.model.as_ref() == Some(name)));
+    let (size, remaining) =
+        tag.as_ref().map_or((0, 0), |(_, entry)| (entry.size_bytes, entry.remaining_download_bytes));
+    let repo = tag.as_ref().and_then(|(tag, _)| tag.components().next()).map_or("", |(_, own)| &own.files[0].repo);
+    let description = match tag {
+        Some(_) => model.description.clone(),
+        None if name == demo::NAME => "A tiny built-in model for smoke tests".into(),
+        None => format!("{} from the server's own files", model.kind),
+    };
+    let recipe = recipe(offer, server.library.offers_loras());
+    json!({
+        "name": name,
+        "family": profile.family,
+        "description": description,
+        "hf_repo": repo,
+        "size_gb": size as f64 / f64::from(1 << 30),
+        "downloaded": is_installed,
+        "disk_usage_bytes": size.saturating_sub(remaining),
+        "remaining_download_bytes": remaining,
+        "is_loaded": !holders.is_empty(),
+        "last_used": holders.iter().filter_map(|own| own.last_used_unix_ms).max().map(|time| time / 1000),
+        "default_steps": model.steps,
+        "default_guidance": model.guidance,
+        "default_width": sizes[0][0],
+        "default_height": sizes[0][1],
+        "max_pixels": profile.max_pixels,
+        "dimension_alignment": TOKEN_PIXELS,
+        "recommended_dimensions": Vec::from_iter(sizes.iter().map(|[width, height]| json!({"width": width, "height": height}))),
+        "generation_profile": {
+            "schema_version": 1,
+            "profile_id": name,
+            "profile_hash": format!("{:x}", Sha256::digest(recipe.to_string())),
+            "default_recipe_id": "default",
+            "recipes": [recipe],
+        },
+    })
+}
+
+fn mode(is_adjustable: bool) -> &'static str {
+    if is_adjustable { "adjustable" } else { "hidden" }
+}
+
+fn recipe(offer: &Offer, has_loras: bool) -> Value {
+    let (model, profile, sizes) = (offer.model, offer.model.kind.profile(), sizes(offer));
+    let mut groups = Vec::<(String, Vec<Value>)>::new();
+    for &[width, height] in sizes {
+        let divisor = (1..=height).rfind(|n| width % n == 0 && height % n == 0).unwrap_or(1);
+        let aspect = format!("{}:{}", width / divisor, height / divisor);
+        let preset =
+            json!({"id": format!("{width}x{height}"), "width": width, "height": height, "tier": "recommended"});
+        match groups.iter_mut().find(|(known, _)| *known == aspect) {
+            Some((_, presets)) => presets.push(preset),
+            None => groups.push((aspect, vec![preset])),
+        }
+    }
+    let groups = groups.into_iter().map(|(aspect, presets)| json!({"id": aspect, "label": aspect, "presets": presets}));
+    let guidance_mode = if profile.guidance == Guidance::Ignored { "fixed" } else { "adjustable" };
+    json!({
+        "id": "default",
+        "label": "Default",
+        "request_selector": {},
+        "defaults": {"width": sizes[0][0], "height": sizes[0][1], "steps": model.steps, "guidance": model.guidance},
+        "resolution": {
+            "domain": "dynamic", "alignment": TOKEN_PIXELS, "min_width": TOKEN_PIXELS, "min_height": TOKEN_PIXELS,
+            "max_pixels": profile.max_pixels, "max_axis_pixels": MAX_SIDE, "aspect_groups": Vec::from_iter(groups),
+        },
+        "steps": {"default": model.steps, "min": STEPS.start(), "max": STEPS.end(), "step": 1, "mode": "adjustable"},
+        "guidance": {"default": model.guidance, "min": GUIDANCE.start(), "max": GUIDANCE.end(), "step": 0.1, "mode": guidance_mode},
+        "capabilities": capabilities(offer, has_loras),
+    })
+}
+
+fn capabilities(Offer { model, .. }: &Offer, has_loras: bool) -> Value {
+    let profile = model.kind.profile();
+    let feature = |is_there| json!({"mode": mode(is_there), "required": false});
+    let (is_guided, has_negative) =
+        (profile.guidance != Guidance::Ignored, profile.guidance == Guidance::ClassifierFree);
+    let has_references = profile.max_references > 0;
+    let mut references = json!({
+        "mode": mode(has_references), "required": false, "max_count": profile.max_references, "primary_is_target": false,
+        "source_relation": if has_references && profile.source_image { "exclusive" } else { "replaces" },
+    });
+    if has_references {
+        let [single, multi] = profile.max_reference_pixels;
+        (references["max_pixels_single"], references["max_pixels_multi"]) = (single.into(), multi.into());
+    } else {
+        references["reason"] = format!("{} takes no references", model.kind).into();
+    }
+    json!({
+        "guidance": {"adjustable": is_guided, "supports_negative_prompt": has_negative, "fixed_scale": (!is_guided).then_some(model.guidance)},
+        "negative_prompt": feature(has_negative),
+        "mask": feature(profile.source_image),
+        "supports_strength": profile.source_image,
+        "reference_images": references,
+        "supports_lora": has_loras,
+        "lora": {"mode": mode(has_loras), "max_count": if has_loras { Lora::MAX_COUNT } else { 0 }},
+        "output": {"default_format": "png", "formats": ["png", "jpeg"], "audio_requires_mp4": false},
+        // mold's own client needs these too.
+        "supports_controlnet": false, "supports_sequence": false, "supports_extend": false, "supports_audio": false,
+        "controlnet": {"mode": "hidden", "max_count": 0},
+        "source_video": feature(false), "keyframes": feature(false), "audio": feature(false),
+        "wan_recipe": {"mode": "hidden", "supports_distill_strength": false, "supports_first_last_frame": false},
+    })
+}

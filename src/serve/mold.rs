@@ -1,0 +1,190 @@
+//! mold's routes for rendering, loading and unloading.
+
+use std::convert::Infallible;
+use std::time::Instant;
+
+use axum::Extension;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::body::Body;
+use super::gate::RequestId;
+use super::render::{Render, base64};
+use super::{Failure, Server, Shared, aside};
+use crate::engine::DEFAULT_STRENGTH;
+use crate::engine::fields::{Fields, Order};
+use crate::engine::pool::{Event, Purpose};
+use crate::flux::demo;
+use crate::{Parameters, Progress, Stage};
+
+/// What mold can do and we cannot. To pass over one of these would give another picture than was asked for.
+#[derive(Deserialize)]
+struct Foreign {
+    control_image: Option<IgnoredAny>,
+    id_image: Option<IgnoredAny>,
+    id_images: Option<Vec<IgnoredAny>>,
+    references: Option<Vec<IgnoredAny>>,
+    upscale_model: Option<IgnoredAny>,
+    source_video: Option<IgnoredAny>,
+}
+
+fn order(server: &Server, body: &Body) -> Result<Order, Failure> {
+    let (mut fields, foreign): (Fields, Foreign) = (body.json()?, body.json()?);
+    let has_any = |list: Option<Vec<_>>| list.is_some_and(|list| !list.is_empty());
+    for (is_given, field, instead) in [
+        (foreign.control_image.is_some(), "control_image", "Use edit_images on a FLUX.2 model"),
+        (foreign.id_image.is_some() || has_any(foreign.id_images), "id_image", "Use edit_images on a FLUX.2 model"),
+        (has_any(foreign.references), "references", "Send the pictures as edit_images"),
+        (foreign.upscale_model.is_some(), "upscale_model", "Leave it out"),
+        (foreign.source_video.is_some(), "source_video", "Leave it out"),
+        (fields.batch_size.is_some_and(|size| size != 1), "a batch_size other than 1", "Send a request for each image"),
+    ] {
+        if is_given {
+            return Err(Failure::invalid(format_args!("{field} is not supported. {instead}")));
+        }
+    }
+    // mold's clients always send a strength.
+    fields.strength = fields.strength.filter(|&strength| fields.source_image.is_some() && strength != DEFAULT_STRENGTH);
+    (fields.prompt, fields.negative_prompt) = (fields.prompt.map(unescaped), fields.negative_prompt.map(unescaped));
+    server.library.order(&fields)
+}
+
+/// mold's clients double each backslash, and its server reads a line break in any spelling as one newline.
+fn unescaped(prompt: String) -> String {
+    let lines = |text: &str| {
+        ["\r\n", "\r", "\\r\\n", "\\r", "\\n"].iter().fold(text.to_owned(), |text, end| text.replace(end, "\n"))
+    };
+    Vec::from_iter(prompt.split("\\\\").map(lines)).join("\\")
+}
+
+pub async fn generate(State(server): Shared, body: Body) -> Result<Response, Failure> {
+    let (mut render, ()) =
+        Render::submit(server, Purpose::Render, move |server| Ok((order(server, &body)?, ()))).await?;
+    let (seed, file) = render.files(|file| file).await?.pop().ok_or_else(|| Failure::internal("no image was made"))?;
+    let (media, seed) =
+        ([(header::CONTENT_TYPE, format!("image/{}", render.format.name()))], [("x-mold-seed-used", seed)]);
+    Ok((media, seed, render.gpu.map(|gpu| [("x-mold-gpu", gpu)]), render.warning_headers(), file).into_response())
+}
+
+pub async fn stream(
+    State(server): Shared,
+    Extension(RequestId(id)): Extension<RequestId>,
+    body: Body,
+) -> Result<Response, Failure> {
+    let (render, ()) =
+        Render::submit(server.clone(), Purpose::Render, move |server| Ok((order(server, &body)?, ()))).await?;
+    let (warnings, story) = (render.warning_headers(), Story { render, id, stage: (None, Instant::now()) });
+    let events = futures_util::stream::unfold(Some((story, server)), async |going| {
+        let (mut story, server) = going?;
+        let (name, data) = story.next().await.unwrap_or_else(|failure| {
+            let Failure { message, code, .. } = server.library.without_folders(failure);
+            log::warn!("{}: {message:?}", story.id);
+            ("error", json!({"message": message, "code": code}))
+        });
+        let event = sse::Event::default().event(name).data(data.to_string());
+        Some((Ok::<_, Infallible>(event), (name == "progress").then_some((story, server))))
+    });
+    Ok((warnings, [("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response())
+}
+
+/// A render, told as mold's events.
+struct Story {
+    render: Render,
+    id: String,
+    /// The one that is running, and since when.
+    stage: (Option<Stage>, Instant),
+}
+
+impl Story {
+    async fn next(&mut self) -> Result<(&'static str, Value), Failure> {
+        loop {
+            let progress = match self.render.next().await?.ok_or_else(|| Failure::internal("no image was made"))? {
+                Event::Queued(position) => json!({"type": "queued", "position": position, "id": self.id}),
+                Event::Progress(progress) => self.describe(progress),
+                Event::Image(image) => {
+                    let Parameters { width, height, seed, model, .. } = image.parameters().clone();
+                    let Render { format, gpu, started, warnings, .. } = &self.render;
+                    let mut complete = json!({
+                        "format": format.name(), "width": width, "height": height, "seed_used": seed, "model": model,
+                        "generation_time_ms": started.elapsed().as_millis(), "request_warnings": warnings, "gpu": gpu,
+                    });
+                    complete["image"] = self.render.encode(image, base64).await?.into();
+                    return Ok(("complete", complete));
+                }
+                Event::Started(_) | Event::Finished(_) => continue,
+            };
+            return Ok(("progress", progress));
+        }
+    }
+
+    fn describe(&mut self, progress: Progress) -> Value {
+        match progress {
+            Progress::Running { stage, .. } if self.stage.0 != Some(stage) => {
+                self.stage = (Some(stage), Instant::now());
+                json!({"type": "stage_start", "name": stage.to_string()})
+            }
+            Progress::Running { stage: Stage::Denoise, done, total } => {
+                json!({"type": "denoise_step", "step": done, "total": total, "elapsed_ms": self.stage.1.elapsed().as_millis()})
+            }
+            Progress::Running { stage: stage @ (Stage::LoadEncoder | Stage::LoadModel), done, total } => {
+                let component = if stage == Stage::LoadModel { "transformer" } else { "text encoder" };
+                json!({"type": "weight_load", "bytes_loaded": done, "bytes_total": total, "component": component})
+            }
+            Progress::Running { stage, done, total } => {
+                json!({"type": "stage_progress", "name": stage.to_string(), "current": done, "total": total})
+            }
+            Progress::Finished { stage, elapsed } => {
+                json!({"type": "stage_done", "name": stage.to_string(), "elapsed_ms": elapsed.as_millis()})
+            }
+            Progress::Guided { branches } => json!({"type": "info", "message": format!("guidance takes {branches}")}),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+struct Which {
+    model: Option<String>,
+    gpu: Option<usize>,
+}
+
+pub async fn load(State(server): Shared, body: Body) -> Result<String, Failure> {
+    let read = move |server: &Server| {
+        let model = body.json::<Which>()?.model.ok_or_else(|| Failure::invalid("there is no `model`. Name one"))?;
+        let fields = Fields { model: Some(model.clone()), prompt: Some(demo::EXAMPLE.into()), ..Fields::default() };
+        Ok((server.library.order(&fields)?, model))
+    };
+    let (mut render, model) = Render::submit(server, Purpose::Load, read).await?;
+    render.files(drop).await?;
+    Ok(format!("loaded {model}{}", render.gpu.map(|gpu| format!(" on GPU {gpu}")).unwrap_or_default()))
+}
+
+pub async fn unload(State(server): Shared, body: Body) -> Result<String, Failure> {
+    aside(move || {
+        let Which { model, gpu } = if body.bytes.is_empty() { Which::default() } else { body.json()? };
+        let model = model.map(|name| server.library.find(Some(&name))).transpose()?.map(|offer| offer.name);
+        let models =
+            server.pool.unload(|own| (model.is_none() || own.model == model) && (gpu.is_none() || own.gpu == gpu));
+        Ok(if models.is_empty() { "no model was loaded".into() } else { format!("unloaded {}", models.join(", ")) })
+    })
+    .await
+}
+
+pub async fn pull() -> Failure {
+    Failure::new(StatusCode::FORBIDDEN, "FORBIDDEN", "this server downloads nothing. Run `fluxcore pull` on its host")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_doubled_backslash_is_one_and_guards_what_follows() {
+        assert_eq!(unescaped(r"C:\\new\nline \d \\\n".into()), "C:\\new\nline \\d \\\n");
+        assert_eq!(unescaped("a\r\nb\\r\\nc".into()), "a\nb\nc");
+    }
+}
