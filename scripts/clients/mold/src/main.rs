@@ -15,7 +15,6 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let fields = json!({"prompt": "a red circle", "model": "demo", "width": 128, "height": 128, "steps": 4, "seed": 7});
     let request: GenerateRequest = serde_json::from_value(fields)?;
-    client.load_model("demo").await?;
     let image = client.generate(request.clone()).await?;
     assert!(image.seed_used == 7 && image.images[0].data.starts_with(b"\x89PNG"));
 
@@ -32,6 +31,6 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     assert_eq!(client.server_status().await?.models_loaded, ["demo"]);
     client.unload_model().await?;
     assert!(client.server_status().await?.models_loaded.is_empty());
-    println!("mold's client lists {} models, loads, generates, streams, edits and unloads", models.len());
+    println!("mold's client lists {} models, generates, streams, edits and unloads", models.len());
     Ok(())
 }
