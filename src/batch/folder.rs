@@ -9,6 +9,7 @@
 //!
 //! Nothing is appended to, since on NFS that is not atomic.
 
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 
 use super::Unit;
 use crate::{Error, ErrorKind, Image, Result};
@@ -34,10 +36,18 @@ struct Receipt {
     outcome: Outcome,
 }
 
+impl Receipt {
+    fn new(unit: &Unit, outcome: Outcome) -> Self {
+        Self { format: FORMAT, digest: unit.digest.clone(), outcome }
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 struct Outcome {
     #[serde(skip_serializing_if = "Option::is_none")]
     sha256: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     parameters: Option<serde_json::Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,43 +78,78 @@ impl Folder {
         self.0.join(MANIFEST)
     }
 
+    /// Fails if it could not be written, or if our manifest would replace another file. It changes nothing.
+    pub fn check(&self, jobs: &Path) -> Result<()> {
+        let refuse = |cause: &str| Err(Error::request(format_args!("--out-dir {}: {cause}", self.0.display())));
+        let nearest = self.0.ancestors().find(|path| path.exists()).unwrap_or(".".as_ref());
+        if !nearest.is_dir() || rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK).is_err() {
+            return refuse(&format!("{} is not a folder that can be written. Choose another", nearest.display()));
+        }
+        match self.manifest().canonicalize() {
+            Ok(manifest) if !self.receipts().is_dir() || jobs.canonicalize().is_ok_and(|jobs| jobs == manifest) => {
+                refuse(
+                    "its manifest.jsonl is not a batch's, and would be replaced. Rename that, or choose another folder",
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn create(&self) -> Result<()> {
-        let probe = || tempfile::tempfile_in(self.partials()).map(drop);
-        let made = [self.receipts(), self.partials()].iter().try_for_each(fs::create_dir_all).and_then(|()| probe());
+        let made = [self.receipts(), self.partials()].iter().try_for_each(fs::create_dir_all);
         made.map_err(|error| Error::request(format_args!("--out-dir {}: cannot be written: {error}", self.0.display())))
     }
 
     /// Whether the very image that it asks for is there, and whole.
     pub fn has(&self, unit: &Unit) -> bool {
-        let is_right = !unit.is_named || self.receipt(unit).is_some_and(|receipt| receipt.outcome.error.is_none());
-        is_right && is_whole(&self.0.join(&unit.file))
+        let is_receipted = |length| self.receipt(unit).is_some_and(|receipt| receipt.outcome.bytes == Some(length));
+        whole_length(&self.0.join(&unit.file)).is_some_and(|length| !unit.is_named || is_receipted(length))
     }
 
-    /// Fails if its name is taken by a file that this job did not make.
-    pub fn check_free(&self, unit: &Unit) -> Result<()> {
+    /// Fails if its name is that of one of the `inputs`, or of a file that this job did not make.
+    pub fn check_name(&self, unit: &Unit, inputs: &BTreeSet<PathBuf>, may_overwrite: bool) -> Result<()> {
         let path = self.0.join(&unit.file);
-        let is_own = || self.receipt(unit).is_some_and(|receipt| receipt.outcome.error.is_none());
-        if unit.is_named && path.metadata().is_ok_and(|found| found.len() > 0) && !is_own() {
-            return Err(Error::file(&path, "exists, and is not from this job. Change its `name`, or pass --overwrite"));
+        if !unit.is_named || !path.metadata().is_ok_and(|found| found.len() > 0) {
+            return Ok(());
         }
-        Ok(())
+        if path.canonicalize().is_ok_and(|path| inputs.contains(&path)) {
+            return Err(Error::file(&path, "is a picture that the batch reads. Give the job another `name`"));
+        }
+        let is_own_but_cut =
+            || whole_length(&path).is_none() && self.receipt(unit).is_some_and(|own| own.outcome.bytes.is_some());
+        if may_overwrite || self.has(unit) || is_own_but_cut() {
+            return Ok(());
+        }
+        Err(Error::file(&path, "exists, and is not from this job. Change its `name`, or pass --overwrite"))
     }
 
     pub fn store(&self, unit: &Unit, image: &Image, bytes: &[u8]) -> Result<()> {
-        // The receipt must never vouch for an older file.
-        if unit.is_named && !self.has(unit) {
-            fs::remove_file(self.0.join(&unit.file)).ok();
-        }
-        let (sha256, parameters) = (format!("{:x}", Sha256::digest(bytes)), serde_json::to_string(image.parameters()));
-        let parameters = parameters.and_then(|text| serde_json::from_str(&text)).ok();
-        self.write_receipt(unit, Outcome { sha256: Some(sha256), parameters, error: None })?;
+        // By way of its text, so that each number is spelt as in the image.
+        let parameters = serde_json::to_string(image.parameters()).and_then(|text| serde_json::from_str(&text)).ok();
+        let (sha256, length) = (Some(format!("{:x}", Sha256::digest(bytes))), Some(bytes.len() as u64));
+        let receipt = Receipt::new(unit, Outcome { sha256, bytes: length, parameters, error: None });
+        let target = self.0.join(&unit.file);
+        let attempt = || {
+            let (image, receipt) =
+                (self.partial(&unit.file, |file| file.write_all(bytes))?, self.partial_of(unit, &receipt)?);
+            // Only now that nothing is left to write. A receipt must never vouch for an older file.
+            if unit.is_named && !self.has(unit) {
+                fs::remove_file(&target).ok();
+            }
+            receipt.persist(self.receipt_path(unit))?;
+            Ok(image.persist(&target).map(drop)?)
+        };
         // Another process may have finished the same image, and swept this one's away.
-        let written = self.write(&unit.file, &self.0.join(&unit.file), |file| file.write_all(bytes));
-        written.or_else(|error| if self.has(unit) { Ok(()) } else { Err(error) })
+        attempt().or_else(|error| if self.has(unit) { Ok(()) } else { Err(unwritable(&target, error)) })
     }
 
     pub fn note_failure(&self, unit: &Unit, error: &Error) -> Result<()> {
-        self.write_receipt(unit, Outcome { error: Some(error.to_string()), ..Outcome::default() })
+        let (receipt, path) = (
+            Receipt::new(unit, Outcome { error: Some(error.to_string()), ..Outcome::default() }),
+            self.receipt_path(unit),
+        );
+        let written = self.partial_of(unit, &receipt).and_then(|file| Ok(file.persist(&path).map(drop)?));
+        written.map_err(|error| unwritable(&path, error))
     }
 
     /// Lists every unit as it stands, and removes what dead processes left. Returns how many are done.
@@ -113,9 +158,9 @@ impl Folder {
         let lock = File::create(self.0.join(".fluxcore/lock"));
         let is_alone = lock.as_ref().is_ok_and(|lock| lock.lock().is_ok());
 
-        let (mut in_order, mut done) = (Vec::from_iter(units), std::collections::HashSet::new());
+        let (mut in_order, mut done) = (Vec::from_iter(units), HashSet::new());
         in_order.sort_by_key(|unit| unit.line);
-        self.write(MANIFEST, &self.manifest(), |file| {
+        let manifest = self.partial(MANIFEST, |file| {
             in_order.iter().try_for_each(|unit| {
                 let (has, found) = (self.has(unit), self.receipt(unit).unwrap_or_default().outcome);
                 let (status, outcome) = match (has, found.error) {
@@ -128,7 +173,9 @@ impl Folder {
                 let row = Row { line: *line, file: name, status, model, prompt, seed: *seed, outcome };
                 serde_json::to_writer(&mut *file, &row).map_err(io::Error::from).and_then(|()| file.write_all(b"\n"))
             })
-        })?;
+        });
+        let written = manifest.and_then(|file| Ok(file.persist(self.manifest())?));
+        written.map_err(|error| unwritable(&self.manifest(), error))?;
         for entry in fs::read_dir(self.partials()).into_iter().flatten().flatten() {
             let is_spent = |name: &str| done.contains(name) || name == MANIFEST && is_alone;
             if entry.path().file_stem().and_then(|stem| stem.to_str()).is_some_and(is_spent) {
@@ -156,35 +203,30 @@ impl Folder {
         (receipt.format == FORMAT && receipt.digest == unit.digest).then_some(receipt)
     }
 
-    fn write_receipt(&self, unit: &Unit, outcome: Outcome) -> Result<()> {
-        let receipt = Receipt { format: FORMAT, digest: unit.digest.clone(), outcome };
-        let written =
-            self.write(&unit.file, &self.receipt_path(unit), |file| Ok(serde_json::to_writer(file, &receipt)?));
-        written.or_else(|error| if self.has(unit) { Ok(()) } else { Err(error) })
+    fn partial_of(&self, unit: &Unit, receipt: &Receipt) -> io::Result<NamedTempFile> {
+        self.partial(&unit.file, |file| Ok(serde_json::to_writer(file, receipt)?))
     }
 
-    fn write(&self, name: &str, target: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        let attempt = || {
-            // The umask applies, as it would to any new file.
-            let (prefix, mode) = (format!("{name}."), Permissions::from_mode(0o666));
-            let partial = tempfile::Builder::new().prefix(&prefix).permissions(mode).tempfile_in(self.partials())?;
-            let mut writer = BufWriter::new(partial.as_file());
-            fill(&mut writer)?;
-            writer.into_inner()?.sync_data()?;
-            partial.persist(target).map(drop).map_err(|failure| failure.error)
-        };
-        attempt().map_err(|error| {
-            let fix = "Run the batch again once that is mended; it keeps what is done";
-            Error::new(ErrorKind::Io, format_args!("cannot write {}: {error}. {fix}", target.display()))
-        })
+    /// On the disk, and ready to be renamed.
+    fn partial(&self, name: &str, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<NamedTempFile> {
+        // The umask applies, as it would to any new file.
+        let (prefix, mode) = (format!("{name}."), Permissions::from_mode(0o666));
+        let partial = tempfile::Builder::new().prefix(&prefix).permissions(mode).tempfile_in(self.partials())?;
+        let mut writer = BufWriter::new(partial.as_file());
+        fill(&mut writer)?;
+        writer.into_inner()?.sync_data()?;
+        Ok(partial)
     }
 }
 
-/// Ours always are, but a copy of the folder may have been cut short.
-fn is_whole(path: &Path) -> bool {
-    let tail = || {
-        let (length, mut tail) = (path.metadata().ok().filter(|found| found.is_file())?.len(), [0; 8]);
-        File::open(path).ok()?.read_exact_at(&mut tail, length.checked_sub(8)?).ok().map(|()| tail)
-    };
-    tail().is_some_and(|tail| ENDINGS.iter().any(|ending| tail.ends_with(ending)))
+fn unwritable(path: &Path, error: io::Error) -> Error {
+    let fix = "Run the batch again once that is mended; it keeps what is done";
+    Error::new(ErrorKind::Io, format_args!("cannot write {}: {error}. {fix}", path.display()))
+}
+
+/// That of an image that ends as one should. Ours always do, but a copy of the folder may have been cut short.
+fn whole_length(path: &Path) -> Option<u64> {
+    let (length, mut tail) = (path.metadata().ok().filter(|found| found.is_file())?.len(), [0; 8]);
+    File::open(path).ok()?.read_exact_at(&mut tail, length.checked_sub(8)?).ok()?;
+    ENDINGS.iter().any(|ending| tail.ends_with(ending)).then_some(length)
 }

@@ -1,24 +1,21 @@
-//! A job file, read and checked, as the images that it asks for.
+//! A job file, and the request that each of its lines makes.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use serde_json::json;
-use sha2::{Digest, Sha256};
+use tokenizers::NormalizedString;
 
 use super::lines;
-use crate::engine::Checked;
+use super::naming::split_extension;
 use crate::engine::fields::{self, Defaults, Fields, Order, Resolver, reworded};
-use crate::flux::catalogue::{File, Tag};
+use crate::flux::catalogue::Tag;
 use crate::flux::demo;
-use crate::{Engine, Error, ErrorKind, Parameters, Picture, Request, Result};
+use crate::{Error, ErrorKind, Picture, Result};
 
 const MAX_BYTES: u64 = 256_000_000;
-const MAX_IMAGES: usize = 1_000_000;
-const MOST_PROBLEMS_SHOWN: usize = 50;
+pub(super) const MOST_PROBLEMS_SHOWN: usize = 50;
 const FIELDS: &str = "prompt negative_prompt model width height steps guidance seed batch_size output_format \
     embed_metadata source_image strength mask_image edit_images lora loras precision step_cache dev_padding name";
 
@@ -33,28 +30,6 @@ pub struct Jobs {
     defaults: Defaults,
 }
 
-/// One image.
-pub struct Unit {
-    pub line: usize,
-    pub seed: u64,
-    pub file: String,
-    /// Whether the job chose that name. Otherwise it holds the digest.
-    pub is_named: bool,
-    /// Of all that was asked of it.
-    pub digest: String,
-    pub model: Arc<str>,
-    pub prompt: Arc<str>,
-    /// The model and its adapters, spelt the same on every host.
-    pub(super) weights: Arc<str>,
-    pub(super) footprint: Arc<str>,
-}
-
-impl Unit {
-    pub fn shares_weights(&self, other: &Self) -> bool {
-        self.weights == other.weights
-    }
-}
-
 impl Jobs {
     /// `-` is stdin.
     pub fn read(path: &Path, defaults: Defaults) -> Result<Self> {
@@ -67,8 +42,9 @@ impl Jobs {
         if read.map_err(|error| Error::file(path, format_args!("cannot be read: {error}")))? as u64 > MAX_BYTES {
             return Err(Error::file(path, "is over the limit of 256 MB. Split it"));
         }
-        let unreadable =
-            |line| Error::file(path, format_args!("line {line} is not readable text. Save the file as UTF-8"));
+        let unreadable = |line| {
+            Error::file(path, format_args!("line {line} is not text, or mixes encodings. Save the file as UTF-8"))
+        };
         let decoded = lines::decode(&bytes).map_err(unreadable)?;
         if decoded.is_guessed {
             log::warn!(
@@ -78,11 +54,18 @@ impl Jobs {
         }
         let lines = lines::lines(&decoded.text);
         // A prompt may itself be JSON, but then it has no field of that name.
-        let is_job = |(_, line): (usize, &str)| line.starts_with(['{', '[', '"']) && line.contains("\"prompt\"");
+        let is_job = |(_, line): (usize, &str)| {
+            let keys = ["\"prompt\":", "'prompt':", "“prompt”:", "{prompt:"];
+            let tight = line.starts_with(['{', '[', '"']).then(|| line.replace(' ', ""));
+            tight.is_some_and(|line| keys.iter().any(|key| line.contains(key)))
+        };
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         let is_json = ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known) || lines.clone().any(is_job);
         match lines.clone().next() {
             None => return Err(Error::file(path, "has no jobs. Write a prompt or a JSON object on each line")),
+            Some((_, first)) if first.starts_with("{\\rtf") => {
+                return Err(Error::file(path, "is rich text. Save it as plain text"));
+            }
             Some((_, first)) if is_json && (first.starts_with('[') || first == "{") => {
                 return Err(Error::file(
                     path,
@@ -101,97 +84,19 @@ impl Jobs {
         })
     }
 
-    /// Checks every line against its model, and gives the images in the order in which to render them. Files that are
-    /// missing go to `download`, once all that can be checked without them has been.
-    pub fn units(&self, engine: &Engine, download: impl FnOnce(&[&File]) -> Result<()>) -> Result<Vec<Unit>> {
-        let mut missing = BTreeMap::new();
-        let units = self.check(|request| match engine.prepare(request) {
-            Ok(job) => Ok(Some(job.checked)),
-            Err(error) => match engine.missing(request)?.1 {
-                files if files.is_empty() => Err(error),
-                files => {
-                    missing.extend(files.into_iter().map(|file| (&file.path, file)));
-                    Ok(None)
-                }
-            },
-        })?;
-        if missing.is_empty() {
-            return Ok(units);
-        }
-        download(&Vec::from_iter(missing.into_values()))?;
-        self.check(|request| engine.prepare(request).map(|job| Some(job.checked)))
+    /// It reads the line's pictures again, so that a long file need not keep them.
+    pub(super) fn job(&self, line: usize) -> Result<(Fields, Order)> {
+        let fields = self.fields(&self.lines[self.lines.partition_point(|(number, _)| *number < line)].1)?;
+        // A Mac may spell an accent as a character of its own.
+        let composed = |text: Option<String>| text.map(|text| NormalizedString::from(text).nfc().get().to_owned());
+        let fields =
+            Fields { prompt: composed(fields.prompt), negative_prompt: composed(fields.negative_prompt), ..fields };
+        fields.order(&self.defaults, self).map(|order| (fields, order))
     }
 
-    /// `prepare` may pass over a line.
-    fn check(&self, mut prepare: impl FnMut(&Request) -> Result<Option<Checked>>) -> Result<Vec<Unit>> {
-        let (mut units, mut warnings) = (Vec::new(), BTreeMap::<String, Vec<usize>>::new());
-        let (mut repeats, mut files) = (HashMap::<String, u64>::new(), HashMap::new());
-        let mut count = |key: String, more: u64| {
-            let seen = repeats.entry(key).or_default();
-            std::mem::replace(seen, *seen + more)
-        };
-        self.for_each(|line, fields, order| {
-            let (Some(job), batch) = (prepare(&order.request)?, order.request.batch) else { return Ok(()) };
-            if units.len() + batch as usize > MAX_IMAGES {
-                return Err(Error::request(format_args!("the limit is {MAX_IMAGES} images. Split the file")));
-            }
-            job.warnings.iter().for_each(|warning| warnings.entry(reworded(warning)).or_default().push(line));
-            let Parameters { model, prompt, .. } = &job.parameters;
-            let (weights, asked) = self.identity(fields, order, &job.parameters);
-            // A line that is there twice asks for two pictures, but the same prompt in other settings keeps its seed.
-            let first_seed = fields.seed.unwrap_or_else(|| {
-                let first = order.request.seed.unwrap_or_else(|| seed_of(prompt));
-                first.wrapping_add(count(format!("{:x}", Sha256::digest(&asked)), batch.into()))
-            });
-            let (model, prompt, weights, footprint): (Arc<str>, Arc<str>, Arc<str>, Arc<str>) =
-                (model.as_str().into(), prompt.as_str().into(), weights.into(), job.footprint().into());
-            for index in 0..batch {
-                let seed = first_seed.wrapping_add(index.into());
-                let digest = format!("{:x}", Sha256::digest(format!("{asked}{seed}")))[..16].to_owned();
-                let (stem, number) = match &fields.name {
-                    Some(name) => (stem_of(name)?.into(), (batch > 1).then_some(index.into())),
-                    None => (format!("{}-{digest}", slug(&prompt)), Some(count(digest.clone(), 1)).filter(|&n| n > 0)),
-                };
-                let number = number.map(|number: u64| format!("-{number}")).unwrap_or_default();
-                let file = format!("{stem}{number}.{}", order.format.extension());
-                // Some shared folders do not tell capitals apart.
-                match files.entry(file.to_lowercase()) {
-                    Entry::Vacant(free) => free.insert(line),
-                    Entry::Occupied(taken) => {
-                        return Err(Error::request(format_args!(
-                            "line {} has the name {file} too. Change one",
-                            taken.get()
-                        )));
-                    }
-                };
-                let [model, prompt, weights, footprint] = [&model, &prompt, &weights, &footprint].map(Arc::clone);
-                units.push(Unit {
-                    line,
-                    seed,
-                    file,
-                    is_named: fields.name.is_some(),
-                    digest,
-                    model,
-                    prompt,
-                    weights,
-                    footprint,
-                });
-            }
-            Ok(())
-        })?;
-        for (warning, lines) in warnings.iter().take(MOST_PROBLEMS_SHOWN) {
-            let more = if lines.len() > 1 { format!(" and {} more", lines.len() - 1) } else { String::new() };
-            log::warn!("{}, line {}{more}: {warning}", self.label, lines[0]);
-        }
-        units.sort_by(|a, b| (&a.weights, &a.prompt).cmp(&(&b.weights, &b.prompt)));
-        Ok(units)
-    }
-
-    /// For one image. It reads the line's pictures again, so that a long file need not keep them.
-    pub fn order(&self, unit: &Unit) -> Result<Order> {
-        let text = &self.lines[self.lines.partition_point(|(number, _)| *number < unit.line)].1;
-        let order = self.fields(text)?.order(&self.defaults, self)?;
-        Ok(Order { request: Request { seed: Some(unit.seed), batch: 1, ..order.request }, ..order })
+    /// As the line or the flag spelt it.
+    pub(super) fn model_of<'a>(&'a self, fields: &'a Fields) -> &'a str {
+        fields.model.as_ref().unwrap_or(&self.defaults.request.model)
     }
 
     pub fn place(&self, line: usize) -> String {
@@ -210,12 +115,17 @@ impl Jobs {
         Err(Error::new(ErrorKind::InvalidRequest, format_args!("{label} has errors, so nothing was rendered:{list}")))
     }
 
-    fn for_each(&self, mut check: impl FnMut(usize, &Fields, &Order) -> Result<()>) -> Result<()> {
-        let mut check = |line, text| {
-            let fields = self.fields(text)?;
-            check(line, &fields, &fields.order(&self.defaults, self)?)
-        };
-        self.refuse(self.lines.iter().filter_map(|(line, text)| Some((*line, check(*line, text).err()?))).collect())
+    pub(super) fn for_each(&self, mut check: impl FnMut(usize, &Fields, &Order) -> Result<()>) -> Result<()> {
+        let (mut problems, mut reported) = (BTreeMap::new(), Instant::now());
+        for &(line, _) in &self.lines {
+            if reported.elapsed() > Duration::from_secs(10) {
+                log::info!("checking {}", self.place(line));
+                reported = Instant::now();
+            }
+            let checked = self.job(line).and_then(|(fields, order)| check(line, &fields, &order));
+            problems.extend(checked.err().map(|error| (line, error)));
+        }
+        self.refuse(problems)
     }
 
     fn fields(&self, text: &str) -> Result<Fields> {
@@ -244,32 +154,6 @@ impl Jobs {
         }
         Ok(fields)
     }
-
-    /// What decides its weights, and what decides its file apart from the seed. Names of files rest on this, so a new
-    /// setting may only add to it, and only where it is used. Paths are as they were written, so that a folder can move.
-    fn identity(
-        &self,
-        fields: &Fields,
-        Order { request, format, has_metadata }: &Order,
-        set: &Parameters,
-    ) -> (String, String) {
-        let written = fields.model.as_ref().unwrap_or(&self.defaults.request.model);
-        let model = if Tag::parse(written).is_ok() { &set.model } else { written };
-        let paths: Vec<String> = match fields.named_loras() {
-            Some(named) => named.iter().map(|lora| lora.path.clone()).collect(),
-            None => request.loras.iter().map(|lora| lora.path.display().to_string()).collect(),
-        };
-        let scales = Vec::from_iter(request.loras.iter().map(|lora| lora.scale));
-        let weights = json!([model, set.precision, paths, scales]);
-        let digests = |pictures: &[Picture]| {
-            Vec::from_iter(pictures.iter().map(|one| format!("{:x}", Sha256::digest(one.bytes()))))
-        };
-        let pictures = [&request.images, &request.references, request.mask.as_slice()].map(digests);
-        let text = json!([set.prompt, set.negative_prompt, set.dev_padding]);
-        let numbers = json!([set.width, set.height, set.steps, set.guidance, set.strength, set.step_cache]);
-        let asked = json!([weights, set.replaced, text, numbers, pictures, format.name(), has_metadata]);
-        (weights.to_string(), asked.to_string())
-    }
 }
 
 impl Resolver for Jobs {
@@ -284,33 +168,11 @@ impl Resolver for Jobs {
     }
 
     fn picture(&self, _: &str, name: &str) -> Result<Picture> {
-        Picture::open(self.folder.join(name))
+        Picture::open(self.folder.join(name)).map_err(|error| {
+            match name.contains(|c: char| c == '\\' || c.is_control()) {
+                true => error.and("Write a path with /, not with a backslash"),
+                false => error,
+            }
+        })
     }
-}
-
-/// torch reads only 32 bits of a seed.
-fn seed_of(prompt: &str) -> u64 {
-    let digest = Sha256::digest(prompt);
-    u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]]).into()
-}
-
-/// The first words of a prompt, in letters and digits that any file system takes.
-fn slug(prompt: &str) -> String {
-    let words = prompt.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).take(6);
-    let slug = String::from_iter(Vec::from_iter(words).join("-").to_lowercase().chars().take(40));
-    if slug.is_empty() { "image".into() } else { slug.trim_end_matches('-').into() }
-}
-
-fn split_extension(name: &str) -> Option<(&str, &str)> {
-    name.rsplit_once('.').filter(|(_, extension)| fields::image_format(extension).is_ok())
-}
-
-fn stem_of(name: &str) -> Result<&str> {
-    let stem = split_extension(name).map_or(name, |(stem, _)| stem);
-    let is_odd = |c: char| c.is_control() || c == '/' || c == '\\';
-    if stem.is_empty() || stem.len() > 200 || stem.starts_with('.') || stem.contains(is_odd) {
-        let rule = "Use a file name of up to 200 bytes, with no folder and no leading dot";
-        return Err(Error::request(format_args!("`name` cannot be {name:?}. {rule}")));
-    }
-    Ok(stem)
 }

@@ -25,11 +25,19 @@ pub fn decode(bytes: &[u8]) -> Result<Decoded, usize> {
     };
     let after = |good: &str| good.matches('\n').count() + 1;
     if let Some(unit) = unit {
-        let ((units, rest), mut text) = (bytes.as_chunks(), String::new());
+        let (units, mut text) = (bytes.as_chunks().0, String::new());
+        let units = &units[..start_of_ascii(units, unit)];
         for c in char::decode_utf16(units.iter().copied().map(unit)) {
             text.push(c.map_err(|_| after(&text))?);
         }
-        return if rest.is_empty() { Ok(Decoded { text, is_guessed: false }) } else { Err(after(&text)) };
+        return if 2 * units.len() == bytes.len() {
+            Ok(Decoded { text, is_guessed: false })
+        } else {
+            Err(after(&text))
+        };
+    }
+    if let Some(nul) = bytes.iter().position(|&byte| byte == 0) {
+        return Err(after(&String::from_utf8_lossy(&bytes[..nul])));
     }
     match String::from_utf8_lossy(bytes) {
         Cow::Borrowed(text) => Ok(Decoded { text: text.into(), is_guessed: false }),
@@ -47,10 +55,24 @@ pub fn decode(bytes: &[u8]) -> Result<Decoded, usize> {
     }
 }
 
+/// Where bytes that are not UTF-16 begin, or else the end. PowerShell's `>>` mixes the two, and any two letters would pass
+/// for a Chinese character.
+fn start_of_ascii(units: &[[u8; 2]], unit: fn([u8; 2]) -> u16) -> usize {
+    const RUN: usize = 4;
+    let is_words = |run: &[[u8; 2]]| {
+        let bytes = run.as_flattened();
+        bytes.contains(&b' ') && bytes.iter().all(|byte| byte.is_ascii_lowercase() || *byte == b' ')
+    };
+    // CRLF as one unit is no character.
+    let line_end = units.iter().position(|&bytes| unit(bytes) == 0x0a0d);
+    units.windows(RUN).position(is_words).into_iter().chain(line_end).min().unwrap_or(units.len())
+}
+
 /// Those that are not blank, each with its number as an editor shows it. Files that were joined have marks inside.
 pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> + Clone {
     let all = text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r'));
-    let trimmed = all.map(|line| line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{1a}'));
+    let trimmed = all
+        .map(|line| line.trim_matches(|c: char| c.is_whitespace() || ['\u{feff}', '\u{200b}', '\u{1a}'].contains(&c)));
     (1..).zip(trimmed).filter(|(_, line)| !line.is_empty())
 }
 
@@ -86,5 +108,9 @@ mod tests {
     fn damage_is_found_by_its_line() {
         assert_eq!(decode(b"caf\xc3\xa9\nok\ncaf\xe9\n").err(), Some(3));
         assert_eq!(decode(b"\xff\xfea\0\n\0\0\xd8b\0").err(), Some(2));
+        let wide = Vec::from_iter("\u{feff}一只红色的狐狸 — “在雪地里”\r\n".encode_utf16().flat_map(u16::to_le_bytes));
+        assert!(decode(&wide).is_ok());
+        assert_eq!(decode(&[&wide[..], b"a red circle\r\n"].concat()).err(), Some(2));
+        assert_eq!(decode(&[b"a red circle\r\n", &wide[2..]].concat()).err().map(|line| line <= 2), Some(true));
     }
 }

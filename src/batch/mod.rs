@@ -3,15 +3,18 @@
 mod folder;
 mod jobs;
 mod lines;
+mod naming;
 mod shard;
+mod units;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
 pub use self::folder::Folder;
-pub use self::jobs::{Jobs, Unit};
+pub use self::jobs::Jobs;
 pub use self::shard::Shard;
+pub use self::units::{Roster, Unit};
 use crate::engine::fields::reworded;
 use crate::engine::pool::{Event, Pool, Purpose, Refusal};
 use crate::engine::{Engine, lock};
@@ -24,7 +27,7 @@ pub const CLERKS: usize = 3;
 pub fn check_fit(jobs: &Jobs, units: &[&Unit], engine: &Engine, pool: &Pool) -> Result<()> {
     let mut verdicts = BTreeMap::new();
     let problems = units.iter().filter_map(|unit| {
-        let check = || pool.takers(&engine.prepare(&jobs.order(unit)?.request)?.checked).map(drop);
+        let check = || pool.takers(&jobs.prepare(unit, engine)?.1).map(drop);
         Some((unit.line, verdicts.entry(&unit.footprint).or_insert_with(check).clone().err()?))
     });
     jobs.refuse(problems.collect())
@@ -32,14 +35,14 @@ pub fn check_fit(jobs: &Jobs, units: &[&Unit], engine: &Engine, pool: &Pool) -> 
 
 /// Renders `units` in order, and tells `ended` of each. One that fails does not stop the rest, unless every device is
 /// lost or the folder cannot be written.
-pub fn render(
+pub fn render<'a>(
     jobs: &Jobs,
-    units: &[&Unit],
+    units: impl Iterator<Item = &'a Unit> + Send,
     (engine, pool): (&Engine, &Pool),
     folder: &Folder,
     ended: impl Fn(&Unit, Result<()>) + Sync,
 ) -> Result<()> {
-    let remaining = Mutex::new(units.iter());
+    let remaining = Mutex::new(units);
     let stop = |error| {
         lock(&remaining).by_ref().for_each(drop);
         Err(error)
@@ -47,7 +50,7 @@ pub fn render(
     let clerk = || loop {
         // The lock is held until the task is queued, so that the order holds.
         let mut queue = lock(&remaining);
-        let Some(&unit) = queue.next() else { return Ok(()) };
+        let Some(unit) = queue.next() else { return Ok(()) };
         let started = start(jobs, unit, engine, pool);
         drop(queue);
 
@@ -74,8 +77,7 @@ pub fn render(
 
 /// Queues a unit, and returns what waits for its image and encodes that.
 fn start(jobs: &Jobs, unit: &Unit, engine: &Engine, pool: &Pool) -> Result<impl FnOnce() -> Result<(Image, Vec<u8>)>> {
-    let (order, (tell, events)) = (jobs.order(unit)?, mpsc::channel());
-    let job = engine.prepare(&order.request)?.checked;
+    let ((order, job), (tell, events)) = (jobs.prepare(unit, engine)?, mpsc::channel());
     let ticket =
         pool.submit(job, Purpose::Render, move |event| drop(tell.send(event))).map_err(|refusal| match refusal {
             Refusal::Unfit(error) => error,

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::console::{self, BARS};
 use super::host_args::BatchArgs;
 use super::{process, pull, variables};
-use crate::batch::{self, Folder, Jobs, Shard, Unit};
+use crate::batch::{self, Folder, Jobs, Roster, Shard, Unit};
 use crate::engine::pool::Pool;
 use crate::{Error, ErrorKind, Result};
 
@@ -18,7 +18,8 @@ pub fn batch(args: BatchArgs) -> Result<()> {
     let (engine, folder) = (&host.engine, Folder::new(&args.out_dir));
 
     let jobs = Jobs::read(&args.jobs, host.defaults.clone())?;
-    let units = jobs.units(engine, |missing| match args.check {
+    folder.check(&args.jobs)?;
+    let Roster { units, inputs, .. } = jobs.roster(engine, |missing| match args.check {
         true => Err(Error::request(format_args!(
             "{} is not downloaded, so its jobs cannot be checked",
             missing[0].path.display()
@@ -28,9 +29,8 @@ pub fn batch(args: BatchArgs) -> Result<()> {
     })?;
     let own = shard.own(&units, Unit::shares_weights);
     let left = Vec::from_iter(own.iter().copied().filter(|unit| !folder.has(unit)));
-    if !args.overwrite {
-        jobs.refuse(left.iter().filter_map(|unit| Some((unit.line, folder.check_free(unit).err()?))).collect())?;
-    }
+    let clash = |unit: &Unit| Some((unit.line, folder.check_name(unit, &inputs, args.overwrite).err()?));
+    jobs.refuse(own.iter().copied().filter_map(clash).collect())?;
     let share = if shard == Shard::WHOLE { String::new() } else { format!("shard {shard} has {} of ", own.len()) };
     log::info!("{share}{} images: {} done, and {} to render", units.len(), own.len() - left.len(), left.len());
     if args.check {
@@ -46,7 +46,9 @@ pub fn batch(args: BatchArgs) -> Result<()> {
     folder.create()?;
     let tally = Tally::new(left.len());
     let ended = |unit: &Unit, outcome| tally.count(&jobs, unit, outcome);
-    let rendered = pool.map_or(Ok(()), |pool| batch::render(&jobs, &left, (engine, &pool), &folder, ended));
+    let is_terminated = process::defer_termination();
+    let wanted = left.iter().copied().take_while(|_| !is_terminated());
+    let rendered = pool.map_or(Ok(()), |pool| batch::render(&jobs, wanted, (engine, &pool), &folder, ended));
     tally.bar.finish_and_clear();
     let done = folder.take_stock(&units);
     let done = rendered.and(done)?;
@@ -54,6 +56,9 @@ pub fn batch(args: BatchArgs) -> Result<()> {
     log::info!("{done} of {} images are in {}, after {:.1} s", units.len(), args.out_dir.display(), process::age());
     console::print(&folder.manifest().display().to_string())?;
     match tally.failed.into_inner() {
+        0 if tally.ended.into_inner() < left.len() => {
+            Err(Error::new(ErrorKind::Cancelled, "SIGTERM stopped the batch. Run it again to render the rest"))
+        }
         0 => Ok(()),
         failed => Err(Error::new(ErrorKind::Io, format_args!("{failed} of {} renders failed", left.len()))
             .and("The manifest says why. Run the batch again to try only those")),

@@ -1,13 +1,15 @@
 //! The terminal: results on stdout, and on stderr log lines with a progress bar below them.
 
 use std::io::{self, Write};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::engine::lock;
 use crate::{Error, ErrorKind, Progress, Result, Stage};
 
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -27,6 +29,24 @@ pub fn install(quiet: bool) {
     if log::set_logger(&Console).is_ok() {
         log::set_max_level(if quiet { LevelFilter::Warn } else { LevelFilter::Info });
     }
+}
+
+static BACKLOG: Mutex<Option<SyncSender<String>>> = Mutex::new(None);
+
+/// Runs `work` with a log that never waits. While nobody reads stderr, lines past the first thousands are dropped.
+pub fn without_waiting<T>(work: impl FnOnce() -> T) -> T {
+    let ((backlog, lines), (finished, has_finished)) = (mpsc::sync_channel::<String>(4096), mpsc::channel());
+    *lock(&BACKLOG) = Some(backlog);
+    std::thread::spawn(move || finished.send(lines.into_iter().map(|line| write_line(&line)).count()));
+    let result = work();
+    *lock(&BACKLOG) = None;
+    has_finished.recv_timeout(Duration::from_secs(1)).ok();
+    result
+}
+
+fn write_line(line: &str) {
+    // A closed stderr is no reason to lose a render.
+    BARS.suspend(|| writeln!(io::stderr(), "{line}").ok());
 }
 
 /// Takes any bar off the screen for good.
@@ -78,8 +98,10 @@ impl Log for Console {
             _ => "",
         };
         let line = escaped(&format!("{label}{}", record.args()));
-        // A closed stderr is no reason to lose a render.
-        BARS.suspend(|| writeln!(io::stderr(), "{line}").ok());
+        match &*lock(&BACKLOG) {
+            Some(backlog) => drop(backlog.try_send(line)),
+            None => write_line(&line),
+        }
     }
 
     fn flush(&self) {}

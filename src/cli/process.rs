@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use crate::tensor::ByteSize;
@@ -18,6 +19,19 @@ pub fn peak_resident() -> Option<ByteSize> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
     Some(ByteSize(kibibytes * 1024))
+}
+
+/// From now on the first SIGTERM is only noted. The function says whether it has come.
+pub fn defer_termination() -> impl Fn() -> bool + Send {
+    static HAS_COME: AtomicBool = AtomicBool::new(false);
+    extern "C" fn note(_: libc::c_int) {
+        HAS_COME.store(true, Ordering::Relaxed);
+        // SAFETY: it is async-signal-safe.
+        unsafe { libc::signal(libc::SIGTERM, libc::SIG_DFL) };
+    }
+    // SAFETY: the handler has the signature of one.
+    unsafe { libc::signal(libc::SIGTERM, note as *const () as libc::sighandler_t) };
+    || HAS_COME.load(Ordering::Relaxed)
 }
 
 /// A mapped file that is cut short, or whose disk fails, raises SIGBUS where a read would return an error.

@@ -34,5 +34,7 @@ pub fn serve(args: ServeArgs) -> Result<()> {
         log::info!("{}{}", status.gpu.map(|ordinal| format!("GPU {ordinal}: ")).unwrap_or_default(), status.name);
     }
     let server = Server::new(library, pool, gate, Duration::from_secs(args.client_timeout));
-    serve::run(server, listener, || console::print(&format!("listening on http://{address}")))
+    console::without_waiting(|| {
+        serve::run(server, listener, || console::print(&format!("listening on http://{address}")))
+    })
 }

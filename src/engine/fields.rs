@@ -146,7 +146,11 @@ pub fn parse<T: DeserializeOwned>(json: &str, mut unknown: impl FnMut(&dyn std::
         return Err(Error::request(r#"expected a JSON object, such as {"prompt": "a red fox"}"#));
     }
     let malformed = |error: &serde_json::Error| {
-        let hint = if json.contains(['“', '”']) { ". Use straight quotes, not curly ones" } else { "" };
+        let hint = match json.contains(['“', '”']) {
+            _ if error.to_string().starts_with("invalid escape") => ". Double each backslash, or write a path with /",
+            true => ". Use straight quotes, not curly ones",
+            false => "",
+        };
         Error::request(format_args!(
             "the JSON is not valid: {}{hint}",
             error.to_string().replace("line 1 column", "column")
@@ -160,7 +164,7 @@ pub fn parse<T: DeserializeOwned>(json: &str, mut unknown: impl FnMut(&dyn std::
         }
         let cause = error.inner().to_string();
         let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
-        let cause = cause.replace("u32", "a whole number").replace("u64", "a whole number");
+        let cause = cause.replace("u32", "a whole number from 0").replace("u64", "a whole number from 0");
         let cause = cause.replace("f32", "a number").replace("f64", "a number");
         match &*error.path().to_string() {
             "." => Error::request(cause),

@@ -103,6 +103,7 @@ impl<'a> Job<'a> {
         let mut reporter = Reporter(Box::new(progress));
         let devices = reporter.stage(Stage::OpenDevice, 1, |_| self.engine.devices())?;
         devices.image.check_precision(self.checked.sampling.precision)?;
+        self.checked.adapters.check_unchanged()?;
         let mut lease = Lease::new(self.engine);
         let loaded = Loading::new(&self, devices, &mut reporter).run(&mut lease.kept)?;
         let sampling = loaded.plan.sampling;

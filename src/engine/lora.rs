@@ -49,6 +49,7 @@ pub struct Bound {
     /// For each adapter, what was applied and what was not.
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
+    files: Vec<(PathBuf, Option<Stamp>)>,
 }
 
 impl Bound {
@@ -61,9 +62,17 @@ impl Bound {
         let networks = Vec::from_iter(model.text.encoders().into_iter().chain([model.transformer.clone() as _]));
         let addresses = Vec::from_iter(networks.iter().map(|network| Arc::as_ptr(network).addr()));
         let paths = loras.iter().flat_map(|lora| [lora.path.clone(), lora.path.with_file_name(PEFT_CONFIG)]);
-        let files = paths.flat_map(|path| Stamp::all_behind(&path)).collect();
-        let fingerprint = Fingerprint { part: None, name: format!("{loras:?} on {addresses:?}"), files };
-        Ok(memo.get(fingerprint, || Ok((Self::new(loras, model, name)?, networks)))?.0)
+        let files = Vec::from_iter(paths.flat_map(|path| Stamp::all_behind(&path)));
+        let fingerprint = Fingerprint { part: None, name: format!("{loras:?} on {addresses:?}"), files: files.clone() };
+        Ok(Self { files, ..memo.get(fingerprint, || Ok((Self::new(loras, model, name)?, networks)))?.0 })
+    }
+
+    /// A job may wait long in a queue, and to touch a mapped file that has been cut short would end the process.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match self.files.iter().find(|(path, stamp)| stamp.is_some_and(|stamp| stamp.is_overwritten(path))) {
+            Some((path, _)) => Err(Error::file(path, "was overwritten while the request waited. Try again")),
+            None => Ok(()),
+        }
     }
 
     fn new(loras: &[Lora], model: &Model, name: &str) -> Result<Self> {
@@ -79,6 +88,6 @@ impl Bound {
                 format!("{path}: {} of its {all} tensors are not applied, since {name} has no place for them. One is {first}", left_out.len())
             }));
         }
-        Ok(Self { image: Arc::new(image), text: Arc::new(text), notes, warnings })
+        Ok(Self { image: Arc::new(image), text: Arc::new(text), notes, warnings, files: vec![] })
     }
 }

@@ -90,6 +90,12 @@ impl Stamp {
         }
     }
 
+    /// Whether the very file has been written to since. To replace it does no harm to a mapping.
+    pub fn is_overwritten(self, path: &Path) -> bool {
+        let now = path.metadata().ok().map(|of| Self::new(&of)).filter(|now| now.inode == self.inode);
+        now.is_some_and(|now| (now.bytes, now.modified) != (self.bytes, self.modified))
+    }
+
     /// Of every file that can be read on account of a network's or a tokenizer's path.
     pub fn all_behind(path: &Path) -> Vec<(PathBuf, Option<Self>)> {
         let mut paths = match fs::read_dir(path) {

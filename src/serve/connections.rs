@@ -1,6 +1,7 @@
 //! Accepts connections until SIGTERM, and then finishes the requests in hand.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,8 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio_io_timeout::TimeoutStream;
@@ -21,6 +23,8 @@ use crate::{Error, ErrorKind, Result};
 /// Beyond one for each request that can be queued. More wait in the kernel's backlog.
 const SPARE_CONNECTIONS: usize = 1024;
 const MAX_HEADER_BYTES: usize = 64 << 10;
+/// How long what a client still sends is thrown away, after its last answer.
+const LINGER: Duration = Duration::from_secs(10);
 
 /// `ready` is called once requests and SIGTERM will be heard.
 pub fn run(server: Server, listener: std::net::TcpListener, ready: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -51,7 +55,8 @@ async fn accept(server: &Arc<Server>, listener: TcpListener, connections: &Grace
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(server.client_timeout).max_buf_size(MAX_HEADER_BYTES);
     while let Ok(place) = places.clone().acquire_owned().await {
-        let (socket, peer) = match listener.accept().await {
+        let watched = |(socket, peer)| Watcher::new(&socket).map(|watcher| (socket, watcher, peer));
+        let (socket, mut watcher, peer) = match listener.accept().await.and_then(watched) {
             Ok(accepted) => accepted,
             Err(error) => {
                 log::warn!("cannot accept a connection: {error}");
@@ -65,6 +70,38 @@ async fn accept(server: &Arc<Server>, listener: TcpListener, connections: &Grace
         let service = TowerToHyperService::new(tower_layer::Layer::layer(&Extension(peer), routes.clone()));
         let connection = connections.watch(http.serve_connection(TokioIo::new(Box::pin(socket)), service));
         // A client that breaks off is no fault of ours. Its handler is dropped, and with that its render.
-        tokio::spawn(async move { drop((connection.await, place)) });
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = connection => drop(tokio::time::timeout(LINGER, watcher.drain()).await),
+                _ = watcher.hang_up() => {}
+            }
+            drop(place);
+        });
+    }
+}
+
+/// A second handle on a connection's socket.
+struct Watcher(TcpStream);
+
+impl Watcher {
+    fn new(socket: &TcpStream) -> io::Result<Self> {
+        TcpStream::from_std(socket.as_fd().try_clone_to_owned()?.into()).map(Self)
+    }
+
+    /// hyper does not notice one behind bytes that it has yet to parse, such as a newline after a body.
+    async fn hang_up(&self) -> io::Result<()> {
+        while !self.0.ready(Interest::READABLE).await?.is_read_closed() {
+            // The bytes are hyper's. This only forgets that they came.
+            self.0.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into())).ok();
+        }
+        Ok(())
+    }
+
+    /// Many clients send a whole body before they read, and would see a reset in place of an early refusal.
+    async fn drain(&mut self) -> io::Result<u64> {
+        self.0.shutdown().await?;
+        // Registered afresh, since `hang_up` may have forgotten bytes that are still there.
+        tokio::io::copy(&mut Self::new(&self.0)?.0, &mut tokio::io::sink()).await
     }
 }

@@ -115,6 +115,20 @@ fn is_direct(host: &HeaderValue) -> bool {
     })
 }
 
+/// It is written when it is dropped, since that is all that happens to a request whose client goes away.
+pub struct LogLine {
+    pub request: String,
+    pub started: Instant,
+    pub outcome: Option<String>,
+}
+
+impl Drop for LogLine {
+    fn drop(&mut self) {
+        let seconds = self.started.elapsed().as_secs_f64();
+        self.outcome.iter().for_each(|outcome| log::info!("{} after {seconds:.3} s: {outcome}", self.request));
+    }
+}
+
 pub async fn admit(
     State(server): Shared,
     Extension(peer): Extension<SocketAddr>,
@@ -127,6 +141,8 @@ pub async fn admit(
     let id = given.filter(is_plain).map_or_else(|| format!("{:032x}", fastrand::u128(..)), str::to_owned);
     request.extensions_mut().insert(RequestId(id.clone()));
     let (method, path) = (request.method().clone(), String::from_iter(request.uri().path().chars().take(100)));
+    let mut line =
+        LogLine { request: format!("{id} {} {method} {path}", peer.ip()), started, outcome: Some("cancelled".into()) };
     let origin = request.headers().get(header::ORIGIN).filter(|origin| gate.allows_origin(origin)).cloned();
 
     let mut response = if origin.is_some() && method == Method::OPTIONS {
@@ -145,12 +161,10 @@ pub async fn admit(
         response = if path.starts_with("/v1/") { failure.for_openai() } else { failure.for_mold() };
     }
 
+    let cause = failure.as_ref().map(|failure| format!(": {:?}", failure.message)).unwrap_or_default();
     // Clients poll the routes that only read.
-    if method != Method::GET || failure.is_some() {
-        let (status, seconds) = (response.status().as_u16(), started.elapsed().as_secs_f64());
-        let cause = failure.map(|failure| format!(": {:?}", failure.message)).unwrap_or_default();
-        log::info!("{id} {} {method} {path} {status} {seconds:.3} s{cause}", peer.ip());
-    }
+    line.outcome =
+        (method != Method::GET || failure.is_some()).then(|| format!("{}{cause}", response.status().as_u16()));
     let headers = response.headers_mut();
     headers.extend(HeaderValue::from_str(&id).map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
     if let Some(origin) = origin {

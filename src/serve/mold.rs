@@ -9,11 +9,10 @@ use axum::http::{StatusCode, header};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::body::Body;
-use super::gate::RequestId;
+use super::gate::{LogLine, RequestId};
 use super::render::{Render, base64};
 use super::{Failure, Server, Shared, aside};
 use crate::engine::DEFAULT_STRENGTH;
@@ -22,31 +21,10 @@ use crate::engine::pool::{Event, Purpose};
 use crate::flux::demo;
 use crate::{Parameters, Progress, Stage};
 
-/// What mold can do and we cannot. To pass over one of these would give another picture than was asked for.
-#[derive(Deserialize)]
-struct Foreign {
-    control_image: Option<IgnoredAny>,
-    id_image: Option<IgnoredAny>,
-    id_images: Option<Vec<IgnoredAny>>,
-    references: Option<Vec<IgnoredAny>>,
-    upscale_model: Option<IgnoredAny>,
-    source_video: Option<IgnoredAny>,
-}
-
 fn order(server: &Server, body: &Body) -> Result<Order, Failure> {
-    let (mut fields, foreign): (Fields, Foreign) = (body.json()?, body.json()?);
-    let has_any = |list: Option<Vec<_>>| list.is_some_and(|list| !list.is_empty());
-    for (is_given, field, instead) in [
-        (foreign.control_image.is_some(), "control_image", "Use edit_images on a FLUX.2 model"),
-        (foreign.id_image.is_some() || has_any(foreign.id_images), "id_image", "Use edit_images on a FLUX.2 model"),
-        (has_any(foreign.references), "references", "Send the pictures as edit_images"),
-        (foreign.upscale_model.is_some(), "upscale_model", "Leave it out"),
-        (foreign.source_video.is_some(), "source_video", "Leave it out"),
-        (fields.batch_size.is_some_and(|size| size != 1), "a batch_size other than 1", "Send a request for each image"),
-    ] {
-        if is_given {
-            return Err(Failure::invalid(format_args!("{field} is not supported. {instead}")));
-        }
+    let mut fields = body.fields()?;
+    if fields.batch_size.is_some_and(|size| size != 1) {
+        return Err(Failure::invalid("a batch_size other than 1 is not supported. Send a request for each image"));
     }
     // mold's clients always send a strength.
     fields.strength = fields.strength.filter(|&strength| fields.source_image.is_some() && strength != DEFAULT_STRENGTH);
@@ -78,12 +56,13 @@ pub async fn stream(
 ) -> Result<Response, Failure> {
     let (render, ()) =
         Render::submit(server.clone(), Purpose::Render, move |server| Ok((order(server, &body)?, ()))).await?;
-    let (warnings, story) = (render.warning_headers(), Story { render, id, stage: (None, Instant::now()) });
+    let line = LogLine { request: format!("{id} ended"), started: Instant::now(), outcome: Some("cancelled".into()) };
+    let (warnings, story) = (render.warning_headers(), Story { render, id, line, stage: (None, Instant::now()) });
     let events = futures_util::stream::unfold(Some((story, server)), async |going| {
         let (mut story, server) = going?;
         let (name, data) = story.next().await.unwrap_or_else(|failure| {
             let Failure { message, code, .. } = server.library.without_folders(failure);
-            log::warn!("{}: {message:?}", story.id);
+            story.line.outcome = Some(format!("{message:?}"));
             ("error", json!({"message": message, "code": code}))
         });
         let event = sse::Event::default().event(name).data(data.to_string());
@@ -96,6 +75,7 @@ pub async fn stream(
 struct Story {
     render: Render,
     id: String,
+    line: LogLine,
     /// The one that is running, and since when.
     stage: (Option<Stage>, Instant),
 }
@@ -114,6 +94,7 @@ impl Story {
                         "generation_time_ms": started.elapsed().as_millis(), "request_warnings": warnings, "gpu": gpu,
                     });
                     complete["image"] = self.render.encode(image, base64).await?.into();
+                    self.line.outcome = Some("complete".into());
                     return Ok(("complete", complete));
                 }
                 Event::Started(_) | Event::Finished(_) => continue,
@@ -153,12 +134,13 @@ struct Which {
 }
 
 pub async fn load(State(server): Shared, body: Body) -> Result<String, Failure> {
+    let Which { model, gpu } = aside(move || body.json()).await?;
     let read = move |server: &Server| {
-        let model = body.json::<Which>()?.model.ok_or_else(|| Failure::invalid("there is no `model`. Name one"))?;
+        let model = model.ok_or_else(|| Failure::invalid("there is no `model`. Name one"))?;
         let fields = Fields { model: Some(model.clone()), prompt: Some(demo::EXAMPLE.into()), ..Fields::default() };
         Ok((server.library.order(&fields)?, model))
     };
-    let (mut render, model) = Render::submit(server, Purpose::Load, read).await?;
+    let (mut render, model) = Render::submit(server, Purpose::Load(gpu), read).await?;
     render.files(drop).await?;
     Ok(format!("loaded {model}{}", render.gpu.map(|gpu| format!(" on GPU {gpu}")).unwrap_or_default()))
 }

@@ -75,7 +75,7 @@ impl Extras {
 
 pub async fn generations(State(server): Shared, body: Body) -> Result<Response, Failure> {
     respond(server, move |server| {
-        let mut fields = body.json()?;
+        let mut fields = body.fields()?;
         let wants_urls = body.json::<Extras>()?.apply(&mut fields)?;
         Ok((server.library.order(&fields)?, wants_urls))
     })

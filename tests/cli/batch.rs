@@ -99,7 +99,11 @@ fn a_named_file_is_never_mistaken_for_another_jobs_nor_lost() {
     run.input("jobs.jsonl", job("a blue ring"));
     run.assert_refused(&["line 1", "cover.png", "--overwrite"]);
     assert!(files(&run.work("out")) == red);
-    assert!(finished(&run.switch("--overwrite"))["cover.png"] != red["cover.png"]);
+    let run = run.switch("--overwrite");
+    let blue = finished(&run);
+    assert!(blue["cover.png"] != red["cover.png"]);
+    fs::write(run.work("out/cover.png"), small_run(1).render().bytes).unwrap();
+    assert!(finished(&run) == blue);
 }
 
 #[test]
@@ -175,4 +179,44 @@ fn a_job_that_cannot_fit_is_found_first_and_one_that_fails_costs_no_other() {
         json!(["done", "failed", "done"])
     );
     assert!(run.env("SIMGPU_BREAK", "").run().succeeded().stderr.contains("2 done, and 1 to render"));
+}
+
+#[test]
+fn sigterm_leaves_a_manifest_of_what_is_done() {
+    let run = batch("prompts.txt", prompts(500));
+    let mut running = run.start();
+    running.wait_for(|outcome| outcome.stderr.contains(".png"));
+    running.signal("TERM");
+    assert!(running.finish().stderr.contains("SIGTERM stopped the batch"));
+    let done = manifest(&run).iter().filter(|row| row["status"] == "done").count();
+    assert!((1..500).contains(&done) && files(&run.work("out")).len() == done + 1);
+}
+
+#[test]
+fn no_file_of_the_users_is_replaced_by_a_manifest_or_by_its_own_edit() {
+    let run = batch("manifest.jsonl", json_lines([json!({"prompt": "a ring"})]));
+    let folder = run.input("other", "").with_file_name("");
+    run.set("--out-dir", folder).assert_refused(&["--out-dir", "manifest.jsonl"]);
+
+    let run = batch("jobs.jsonl", json_lines([json!({"prompt": "a ring", "source_image": "x.png", "name": "x"})]));
+    let folder = run.input("x.png", small_run(1).render().bytes).with_file_name("");
+    run.set("--out-dir", folder).switch("--overwrite").assert_refused(&["x.png", "the batch reads"]);
+}
+
+#[test]
+fn a_picture_that_changes_during_the_batch_fails_its_job() {
+    let early = (0..100).map(|_| json!({"prompt": "a blue ring"}));
+    let run = batch("jobs.jsonl", json_lines(early.chain([json!({"prompt": "a red ring", "source_image": "x.png"})])));
+    let [first, second] = [1, 2].map(|seed| small_run(seed).render().bytes);
+    run.input("x.png", first);
+    let mut running = run.start();
+    running.wait_for(|outcome| outcome.stderr.contains("to render"));
+    running.signal("STOP");
+    run.input("x.png", second);
+    running.signal("CONT");
+    let outcome = running.finish();
+    assert!(
+        outcome.code() == Some(1) && outcome.stderr.contains("line 101: a file that it reads has changed"),
+        "{outcome}"
+    );
 }

@@ -20,6 +20,7 @@ fn a_file_from_windows_gives_the_images_of_a_clean_one() {
         clean.len() == 2 && images("jobs.jsonl.txt", json.encode_utf16().flat_map(u16::to_le_bytes).collect()) == clean
     );
     assert!(images("PROMPTS.TXT", b"a red caf\xe9\r\n \r\na blue ring".into()) == clean);
+    assert!(images("mac.txt", "a red cafe\u{301}\r\u{200b}\ra blue ring".into()) == clean);
 }
 
 #[test]
@@ -57,6 +58,8 @@ fn every_bad_line_is_named_before_anything_is_rendered() {
 fn a_file_that_is_no_list_of_jobs_is_refused() {
     batch("jobs.txt", "\r\n \n").assert_refused(&["jobs.txt", "no jobs"]);
     batch("jobs.json", "[\n {\"prompt\": \"x\"}\n]").assert_refused(&["jobs.json", "a line of its own"]);
+    batch("jobs.txt", r"{\rtf1\ansi a ring}").assert_refused(&["plain text"]);
+    batch("jobs.txt", "{'prompt': 'a ring'}").assert_refused(&["line 1", "JSON"]);
     batch("jobs.png", drawing::png(RgbImage::new(8, 8))).assert_refused(&["jobs.png", "line"]);
     batch("jobs.txt", "x").model("nowhere.txt").assert_refused(&["nowhere.txt"]);
     let run = batch("jobs.txt", "x");
@@ -77,5 +80,5 @@ fn paths_are_relative_to_the_file_and_a_prompt_stays_text_in_a_name() {
 
 #[test]
 fn jobs_may_come_from_a_pipe() {
-    assert_eq!(finished(&batch("unused", "").model("-").stdin("a red ring\n")).len(), 2);
+    assert_eq!(finished(&batch("unused", "").model("-").stdin("[best] a sign that says \"prompt\"\n")).len(), 2);
 }

@@ -1,6 +1,7 @@
 //! mold's API, and the workers behind it.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::thread;
 
 use image::{Rgb, RgbImage};
@@ -138,12 +139,13 @@ fn a_full_queue_says_when_to_return_and_a_client_that_leaves_frees_its_place() {
     for route in ["POST /api/generate", "POST /api/generate/stream"] {
         let running = client.begin(route, endless());
         client.wait_for_status(|status| status["current_generation"]["model"] == "demo");
-        let waiting = client.begin(route, endless());
+        let mut waiting = client.begin(route, endless());
         client.wait_for_status(|status| status["queue_depth"] == 1);
         let refused = client.generate(&small(1));
         refused.assert_error(503, "QUEUE_FULL", "");
         assert!(refused.header("retry-after").is_some() && client.get("/health").status == 200);
 
+        waiting.write_all(b"\r\n").unwrap();
         drop(waiting);
         client.wait_for_status(|status| status["queue_depth"] == 0 && status["busy"] == true);
         drop(running);
@@ -168,7 +170,7 @@ fn sigterm_finishes_the_work_in_hand() {
     process.wait_for(|outcome| outcome.stderr.contains("stopping"));
     drop(running);
     assert!(Reply::read(waiting).image() == small_run(1).render().bytes);
-    process.finish().succeeded();
+    assert!(process.finish().succeeded().stderr.contains(": cancelled"));
 }
 
 fn on_gpus(run: Run, cards: &str) -> Run {
@@ -199,6 +201,9 @@ fn two_gpus_both_work_with_runs_bytes_and_each_keeps_its_model() {
     client.send("DELETE /api/models/unload", r#"{"gpu": 1}"#);
     let after = used(client.get("/api/status").json());
     assert!(after[0] == before[0] && after[1] < before[1], "{before:?} {after:?}");
+    let load = |gpu| client.post("/api/models/load", &json!({"model": "demo", "gpu": gpu}));
+    assert_eq!(load(1).text(), "loaded demo on GPU 1");
+    load(2).assert_error(422, "VALIDATION_ERROR", "no GPU 2");
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! Whom the server lets in, what they may name, and how much they may take.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::support::client::{Reply, Served, base64, server, small, with};
+use crate::support::client::{Client, Reply, Served, base64, server, small, with};
 use crate::support::drawing;
 use crate::tiny;
 
@@ -74,6 +75,16 @@ fn only_loras_inside_the_folder_can_be_named_and_a_failed_render_harms_no_other(
     }
     assert!(using("notes").json()["error"].as_str().unwrap().starts_with("notes.safetensors: "));
 
+    let slow = client
+        .begin("POST /api/generate", with(small(1), json!({"width": 256, "height": 256, "steps": 100})).to_string());
+    client.wait_for_status(|status| status["busy"] == true);
+    let waiting = client
+        .begin("POST /api/generate", with(small(1), json!({"lora": {"path": "art/ink", "scale": 0.5}})).to_string());
+    client.wait_for_status(|status| status["queue_depth"] == 1);
+    std::fs::write(&inside, "").unwrap();
+    drop(slow);
+    Reply::read(waiting).assert_error(500, "INFERENCE_ERROR", "art/ink.safetensors: was overwritten");
+
     using("huge").assert_error(500, "INFERENCE_ERROR", "");
     assert!(client.get("/health").status == 200 && client.generate(&small(1)).image() == plain);
 }
@@ -85,7 +96,7 @@ fn large_and_slow_requests_are_cut_off() {
     let (mut mute, mut stalled) = (client.connect(), client.open("POST /api/generate", 100));
     mute.write_all(b"POST /api/gen").unwrap();
     stalled.write_all(b"{").unwrap();
-    Reply::read(client.open("POST /api/generate", (64 << 20) + 1)).assert_error(413, "PAYLOAD_TOO_LARGE", "64 MiB");
+    client.send("POST /api/generate", vec![0; (64 << 20) + 1]).assert_error(413, "PAYLOAD_TOO_LARGE", "64 MiB");
     Reply::read(stalled).assert_error(408, "REQUEST_TIMEOUT", "");
     mute.read_to_end(&mut Vec::new()).unwrap();
 
@@ -114,4 +125,16 @@ fn the_operators_mistakes_stop_it_from_starting() {
     server().set("--lora-dir", "nowhere").assert_refused(&["--lora-dir nowhere"]);
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     server().set("--port", taken.local_addr().unwrap().port().to_string()).assert_fails(&["in use", "--port"]);
+}
+
+#[test]
+fn a_log_that_nobody_reads_stops_nothing() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_fluxcore"));
+    command.args(["serve", "--port", "0", "--device", "cpu", "--model", "demo"]).env_clear();
+    let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let client = Client::of(&line);
+    let asked = std::panic::catch_unwind(|| (0..1000).all(|_| client.get(&"/nowhere".repeat(20)).status == 404));
+    process.kill().and_then(|()| process.wait()).unwrap();
+    assert!(asked.unwrap());
 }

@@ -32,8 +32,8 @@ pub enum Event {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Render,
-    /// Only to bring the weights onto a device.
-    Load,
+    /// Only to bring the weights onto a device, or onto this GPU.
+    Load(Option<usize>),
 }
 
 /// Why a task was not taken.
@@ -131,8 +131,16 @@ impl Pool {
         purpose: Purpose,
         mut tell: impl FnMut(Event) + Send + 'static,
     ) -> Result<Ticket, Refusal> {
-        let takers = self.takers(&job).map_err(Refusal::Unfit)?;
+        let mut takers = self.takers(&job).map_err(Refusal::Unfit)?;
         let mut state = lock(&self.shared.state);
+        if let Purpose::Load(Some(gpu)) = purpose {
+            takers.iter_mut().zip(&state.statuses).for_each(|(takes, status)| *takes &= status.gpu == Some(gpu));
+            if !takers.contains(&true) {
+                return Err(Refusal::Unfit(Error::request(format_args!(
+                    "there is no GPU {gpu} with room for that model"
+                ))));
+            }
+        }
         state.check_survivors(&takers).map_err(Refusal::Unfit)?;
         if state.queue.len() >= self.capacity {
             return Err(Refusal::Full);

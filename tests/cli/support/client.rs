@@ -62,13 +62,18 @@ impl<'a> Served<'a> {
     pub fn start(run: &'a Run) -> Self {
         let mut process = run.start();
         let outcome = process.wait_for(|outcome| outcome.stdout.ends_with(b"\n"));
-        let url = outcome.paths().first().map(|line| line.strip_prefix("listening on http://").unwrap().to_owned());
-        let address = url.unwrap_or_else(|| panic!("it did not start\n{outcome}")).replace("0.0.0.0", "127.0.0.1");
-        Self { process, client: Client { headers: format!("Host: {address}\r\n"), address } }
+        let client = Client::of(outcome.paths().first().unwrap_or_else(|| panic!("it did not start\n{outcome}")));
+        Self { process, client }
     }
 }
 
 impl Client {
+    /// For the server that printed this line.
+    pub fn of(line: &str) -> Self {
+        let address = line.strip_prefix("listening on http://").unwrap().to_owned();
+        Self { headers: format!("Host: {address}\r\n"), address }
+    }
+
     pub fn with_header(&self, name: &str, value: &str) -> Self {
         let others = if name == "Host" { "" } else { &self.headers };
         Self { headers: format!("{others}{name}: {value}\r\n"), ..self.clone() }
@@ -127,9 +132,8 @@ impl Client {
 
 impl Reply {
     pub fn read(mut stream: TcpStream) -> Self {
-        // A server that refuses a body unread resets the connection after its answer.
         let mut bytes = Vec::new();
-        stream.read_to_end(&mut bytes).ok();
+        stream.read_to_end(&mut bytes).unwrap();
         let end = bytes.windows(4).position(|four| four == b"\r\n\r\n").expect("an answer");
         let (head, mut rest) = (String::from_utf8(bytes[..end].to_vec()).unwrap(), &bytes[end + 4..]);
         let mut reply = Self { status: head[9..12].parse().unwrap(), head, body: vec![] };

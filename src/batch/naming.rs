@@ -1,0 +1,80 @@
+//! The seeds and the file names that jobs do not choose themselves. Users' folders rest on all of this staying as it is.
+
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use crate::engine::fields::{self, Fields, Order};
+use crate::flux::catalogue::Tag;
+use crate::{Error, Parameters, Picture, Result};
+
+/// Paths are as they were written, so that a folder can move. A new setting may add to these only where it is used.
+pub struct Identity {
+    /// The model and its adapters.
+    pub weights: String,
+    /// All that decides the file, apart from the seed.
+    pub asked: String,
+}
+
+impl Identity {
+    pub fn new(
+        model: &str,
+        fields: &Fields,
+        Order { request, format, has_metadata }: &Order,
+        set: &Parameters,
+    ) -> Self {
+        let plain = |path: &Path| {
+            PathBuf::from_iter(path.components().filter(|part| *part != Component::CurDir)).display().to_string()
+        };
+        let model = if Tag::parse(model).is_ok() { set.model.clone() } else { plain(model.as_ref()) };
+        let paths: Vec<String> = match fields.named_loras() {
+            Some(named) => named.iter().map(|lora| plain(lora.path.as_ref())).collect(),
+            None => request.loras.iter().map(|lora| plain(&lora.path)).collect(),
+        };
+        let weights = json!([model, set.precision, paths, Vec::from_iter(request.loras.iter().map(|lora| lora.scale))]);
+        let digests =
+            |all: &[Picture]| Vec::from_iter(all.iter().map(|one| format!("{:x}", Sha256::digest(one.bytes()))));
+        let pictures = [&request.images, &request.references, request.mask.as_slice()].map(digests);
+        let text = json!([set.prompt, set.negative_prompt, set.dev_padding]);
+        let numbers = json!([set.width, set.height, set.steps, set.guidance, set.strength, set.step_cache]);
+        let asked = json!([weights, set.replaced, text, numbers, pictures, format.name(), has_metadata]);
+        Self { weights: weights.to_string(), asked: asked.to_string() }
+    }
+
+    pub fn digest(&self, seed: u64) -> String {
+        format!("{:x}", Sha256::digest(format!("{}{seed}", self.asked)))[..16].to_owned()
+    }
+}
+
+/// torch reads only 32 bits of a seed.
+pub fn seed_of(prompt: &str, name: &str) -> u64 {
+    let digest = Sha256::new_with_prefix(prompt).chain_update(name).finalize();
+    u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]]).into()
+}
+
+/// The first words of a prompt, in letters and digits that any file system takes.
+pub fn slug(prompt: &str) -> String {
+    let words = prompt.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).take(6);
+    let slug = String::from_iter(Vec::from_iter(words).join("-").to_lowercase().chars().take(40));
+    if slug.is_empty() { "image".into() } else { slug.trim_end_matches('-').into() }
+}
+
+pub fn split_extension(name: &str) -> Option<(&str, &str)> {
+    name.rsplit_once('.').filter(|(_, extension)| fields::image_format(extension).is_ok())
+}
+
+pub fn stem_of(name: &str) -> Result<&str> {
+    let stem = split_extension(name).map_or(name, |(stem, _)| stem);
+    if [".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"].iter().any(|end| stem.to_lowercase().ends_with(end)) {
+        return Err(Error::request(format_args!(
+            "`name` is {name:?}, but that format is not supported. Use .png or .jpg"
+        )));
+    }
+    let is_odd = |c: char| c.is_control() || c == '/' || c == '\\';
+    if stem.is_empty() || stem.len() > 200 || stem.starts_with('.') || stem.contains(is_odd) {
+        let rule = "Use a file name of up to 200 bytes, with no folder and no leading dot";
+        return Err(Error::request(format_args!("`name` cannot be {name:?}. {rule}")));
+    }
+    Ok(stem)
+}
