@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, Spacing, cases};
-use crate::tensor::cuda::{Cuda, Family, Native, Selection};
+use super::{Case, Kind, Spacing, cases};
+use crate::tensor::Backend;
+use crate::tensor::cuda::{Cuda, Family, Machine, Native, Selection};
 use crate::{Error, ErrorKind, Result};
 
 /// Each has other shapes, and every other one spreads over the whole card.
@@ -54,9 +55,26 @@ fn check(gpu: &Cuda, family: Family) -> Result<()> {
             if variants.is_empty() {
                 break;
             }
-            let blame = |cause: Error| Error::new(cause.kind(), format_args!("in the case `{}`, {cause}", case.name));
-            case.check(gpu, seed, variants).map_err(blame)?;
+            case.check(gpu, seed, variants).map_err(|cause| blame(&case, cause))?;
+        }
+    }
+    endure(gpu, &card, family, rounds)
+}
+
+/// Some races need a busy card. So a large layer must give the same bits on all the SMs, again and again, as on two.
+fn endure(gpu: &Cuda, card: &Selection, family: Family, rounds: u64) -> Result<()> {
+    let case = cases::crowded(family, if gpu.is_simulated() { 1 } else { 8 });
+    let fixture = case.fixture(Backend::Cuda(card.clone()), 0, Spacing::Near);
+    let run = |selection: Selection| fixture.run(&gpu.with(selection)).map_err(|cause| blame(&case, cause));
+    let calm = run(Selection { machine: Machine { multiprocessors: 2, ..card.machine }, ..card.clone() })?;
+    for _ in 0..rounds {
+        if run(card.clone())?.values != calm.values {
+            return Err(blame(&case, Error::device("the bits are not those that two SMs give")));
         }
     }
     Ok(())
+}
+
+fn blame(case: &Case, cause: Error) -> Error {
+    Error::new(cause.kind(), format_args!("in the case `{}`, {cause}", case.name))
 }

@@ -62,7 +62,12 @@ fn argument(param: &Value, addresses: &HashMap<&str, u64>, gpu: &dyn Card) -> Re
     Ok(match (text(param, "type")?, param["buffer"].as_str()) {
         ("ptr", None) => 0u64.to_le_bytes().into(),
         ("ptr", Some(name)) => address(name)?.to_le_bytes().into(),
-        ("tensormap", Some(name)) => gpu.tensor_map(&tensor(param, address(name)?)?)?.into(),
+        ("tensormap", Some(name)) => {
+            let mut map = gpu.tensor_map(&tensor(param, address(name)?)?)?;
+            // Bit 85 must be clear for a small tensor on Blackwell, and no result depends on it.
+            map[85 / 8] &= !(1 << (85 % 8));
+            map.into()
+        }
         ("u32", _) => u32::try_from(number(param, "value")?)?.to_le_bytes().into(),
         ("u64", _) => number(param, "value")?.to_le_bytes().into(),
         ("f32", _) => (real(param, "value")? as f32).to_le_bytes().into(),

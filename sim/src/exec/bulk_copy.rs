@@ -203,7 +203,17 @@ impl Machine<'_> {
                 return Err(access.fails(Code::IllegalAddress, cause));
             }
         }
-        TensorMap::decode(bytes).ok_or_else(|| access.fails(Code::LaunchFailed, "these bytes are not a tensor map"))
+        let map = TensorMap::decode(bytes);
+        let map = map.ok_or_else(|| access.fails(Code::LaunchFailed, "these bytes are not a tensor map"))?;
+        if map.overreaches() {
+            return Err(access.fails(Code::IllegalAddress, "the map of a tensor under 128 KiB must have bit 85 clear"));
+        }
+        // All of it, since a launch that is only sampled copies few of its boxes.
+        let extent = map.extent();
+        match self.launch.memory.locate(extent.start, (extent.end - extent.start) as usize) {
+            Ok(_) => Ok(map),
+            Err(cause) => Err(access.fails(Code::IllegalAddress, format!("the tensor that it describes is {cause}"))),
+        }
     }
 
     fn count_rows(&mut self, rows: &Rows) {

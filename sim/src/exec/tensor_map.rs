@@ -1,5 +1,7 @@
 //! Tensor maps: the checks of `cuTensorMapEncodeTiled`, the 128 bytes that it makes, and the rows of a box.
 
+use std::ops::Range;
+
 use super::shared::{GRANULE, Swizzle};
 use crate::arch::Arch;
 use crate::error::{Result, ensure};
@@ -9,6 +11,10 @@ pub const MAP_BYTES: usize = 128;
 pub const MAP_ALIGNMENT: usize = 64;
 /// Starts every map. No kernel may look inside one, so the rest is the simulator's own encoding too.
 const MAGIC: u64 = u64::from_le_bytes(*b"TILEDMAP");
+/// Bit 85 is the one exception. On Blackwell, drivers up to CUDA 13.1 always set it, and a copy may then fault unless
+/// the tensor spans this much.
+const OVERREACH: u64 = 1 << (85 - 64);
+const OVERREACH_BYTES: u64 = 128 << 10;
 
 /// The arguments of `cuTensorMapEncodeTiled`: enums as numbers, and dimensions innermost first.
 #[derive(Clone, Debug, Default)]
@@ -35,7 +41,8 @@ impl TiledTensor {
 
         // Four words of header, then two for each dimension.
         let mut words = [0; MAP_BYTES / 8];
-        words[..4].copy_from_slice(&[MAGIC, self.address, self.sizes.len() as u64, self.swizzle.into()]);
+        let flags = self.sizes.len() as u64 | if arch.sm >= 100 { OVERREACH } else { 0 };
+        words[..4].copy_from_slice(&[MAGIC, flags, self.address, self.swizzle.into()]);
         let strides = [element_bytes].into_iter().chain(self.strides.iter().copied());
         for (axis, stride) in strides.enumerate() {
             let (count, step) = (u64::from(self.box_count(axis)), u64::from(self.element_strides[axis]));
@@ -121,26 +128,38 @@ pub(super) struct TensorMap {
     pub rank: usize,
     pub swizzle: Swizzle,
     dimensions: [Dimension; MAX_RANK],
+    may_overreach: bool,
 }
 
 /// One row of a box: where its first byte would be in global memory, and which of its bytes are in the tensor.
 pub(super) struct Row {
     pub address: u64,
-    pub inside: std::ops::Range<usize>,
+    pub inside: Range<usize>,
 }
 
 impl TensorMap {
     pub fn decode(bytes: [u8; MAP_BYTES]) -> Option<Self> {
-        let [MAGIC, address, rank @ 1..=5, swizzle @ 0..=3, rest @ ..]: [u64; MAP_BYTES / 8] = bytemuck::cast(bytes)
-        else {
+        let [MAGIC, flags, address, swizzle @ 0..=3, rest @ ..]: [u64; MAP_BYTES / 8] = bytemuck::cast(bytes) else {
             return None;
         };
+        let rank @ 1..=MAX_RANK = (flags & !OVERREACH) as usize else { return None };
         let dimensions = std::array::from_fn(|axis| {
             let (packed, stride) = (rest[2 * axis], rest[2 * axis + 1]);
             let (count, step) = (usize::from((packed >> 40) as u16), (packed >> 56) as usize);
             Dimension { size: (packed % (1 << 40)) as i64, stride, count, step }
         });
-        Some(Self { address, rank: rank as usize, swizzle: Swizzle::spanning(GRANULE << swizzle), dimensions })
+        let swizzle = Swizzle::spanning(GRANULE << swizzle);
+        Some(Self { address, rank, swizzle, dimensions, may_overreach: flags & OVERREACH != 0 })
+    }
+
+    /// From its first byte to just past its last.
+    pub fn extent(&self) -> Range<u64> {
+        let last = self.dimensions[..self.rank].iter().map(|axis| (axis.size as u64 - 1).saturating_mul(axis.stride));
+        self.address..last.fold(self.address + self.element_bytes() as u64, u64::saturating_add)
+    }
+
+    pub fn overreaches(&self) -> bool {
+        self.may_overreach && self.extent().end - self.address < OVERREACH_BYTES
     }
 
     pub fn element_bytes(&self) -> usize {

@@ -85,8 +85,10 @@ fn a_copy_checks_its_addresses_and_its_map() {
     assert_fails(
         Pipeline { in_map: words(3840, &[32, 32], &[32, 1]), ..loader() }.run(),
         IllegalAddress,
-        "offset 4096",
+        "the tensor that it describes is out of bounds",
     );
+    let on_blackwell = Pipeline { target: "sm_100", ..loader() };
+    assert_fails(on_blackwell.run(), IllegalAddress, "must have bit 85 clear");
     loader().with(".2d", ".1d").with("{0, 2}", "{0}").fails("the tensor map has rank 2");
     loader().with("%in_map, 64", "%in_map, 0").fails("not a tensor map");
     loader().with("[%in_map, {0, 2}]", "[%out_map, {0, 0}]").fails("unwritten (offset 0 in its allocation)");

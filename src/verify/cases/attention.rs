@@ -5,7 +5,13 @@ use crate::tensor::DType::{BF16, F32};
 use crate::tensor::op::*;
 
 /// With `spread` 1, logits have a deviation of 1.
-fn attention(f: &mut Fixture, [queries, keys]: [usize; 2], heads: [usize; 2], causal: bool, spread: f32) -> Attention {
+pub(super) fn attention(
+    f: &mut Fixture,
+    [queries, keys]: [usize; 2],
+    heads: [usize; 2],
+    causal: bool,
+    spread: f32,
+) -> Attention {
     let [q_cols, k_cols] = heads.map(|heads| heads * HEAD_SIZE);
     let q = f.input(BF16, (queries, q_cols), |noise, _, _| spread * noise);
     let qkv = [q, f.noise(keys, k_cols), f.noise(keys, k_cols)];

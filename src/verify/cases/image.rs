@@ -6,7 +6,7 @@ use crate::tensor::View;
 use crate::tensor::op::Activation::{Identity, Silu};
 use crate::tensor::op::*;
 
-const SAME: ConvKind = ConvKind::Same { residual: None };
+pub(super) const SAME: ConvKind = ConvKind::Same { residual: None };
 
 pub(super) fn add(t: &mut Table) {
     conv_cases(t);
@@ -14,7 +14,7 @@ pub(super) fn add(t: &mut Table) {
     measured_cases(t);
 }
 
-fn conv(f: &mut Fixture, [height, width]: [usize; 2], [from, to]: [usize; 2], kind: ConvKind) -> Conv {
+pub(super) fn conv(f: &mut Fixture, [height, width]: [usize; 2], [from, to]: [usize; 2], kind: ConvKind) -> Conv {
     let pixels = height * width;
     let (out, bias_cols) = match kind {
         ConvKind::Pixels => (f.graph.state(U8, pixels, 4), Conv::PIXEL_BIAS_COLS),

@@ -10,6 +10,10 @@ use crate::tensor::Address;
 
 /// The values in a row of any box, which fill one span of the 128-byte swizzle.
 const BOX_COLS: u32 = 64;
+/// Bit 85 of a map lets Blackwell reach this far into a tensor, whatever its size. Drivers up to CUDA 13.1 set it for
+/// smaller tensors too, and a copy may then fault. NVIDIA's release notes say to clear it; Hopper ignores it.
+const OVERREACH_BYTES: usize = 128 << 10;
+const OVERREACH: u64 = 1 << (85 - 64);
 
 /// Layers of a matrix, one right after another. What lies outside it reads as zero.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +55,9 @@ impl Context {
                     sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                     sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
                 ))?;
+            }
+            if (map.layers * map.rows - 1) * map.pitch + 2 * map.cols < OVERREACH_BYTES {
+                to.opaque[1] &= !OVERREACH;
             }
         }
         Ok(EncodedMaps(encoded))
