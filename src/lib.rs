@@ -20,11 +20,11 @@
 
 #![warn(missing_docs)]
 
-mod batch;
 mod engine;
 mod error;
-mod serve;
 
+#[doc(hidden)]
+pub mod batch;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
@@ -33,6 +33,8 @@ pub mod flux;
 pub mod graph;
 #[doc(hidden)]
 pub mod io;
+#[doc(hidden)]
+pub mod serve;
 #[doc(hidden)]
 pub mod tensor;
 #[doc(hidden)]

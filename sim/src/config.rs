@@ -1,5 +1,6 @@
-//! The `SIMGPU_*` variables, each read once: by `cuInit`, but for [`calls_file`].
+//! The `SIMGPU_*` variables, each read once: by `cuInit`, but for those about the calls themselves.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use crate::arch::{ARCHES, Arch, Device};
@@ -11,8 +12,19 @@ const MAX_DEVICES: usize = 64;
 #[derive(Debug)]
 pub struct Config {
     pub devices: Vec<Device>,
+    pub instruments: Instruments,
+}
+
+/// What every context is fitted with.
+#[derive(Clone, Debug)]
+pub struct Instruments {
     pub report: Option<PathBuf>,
     pub broken: Option<(String, Defect)>,
+    pub is_sampled: bool,
+}
+
+impl Instruments {
+    pub const NONE: Self = Self { report: None, broken: None, is_sampled: false };
 }
 
 impl Config {
@@ -51,14 +63,28 @@ impl Config {
                 awaited_first,
             }
         });
-        let broken = variable("SIMGPU_BREAK").map(|text| parse_break(&text)).transpose()?;
-        Ok(Self { devices: devices.collect(), report: variable("SIMGPU_REPORT").map(PathBuf::from), broken })
+        let instruments = Instruments {
+            report: variable("SIMGPU_REPORT").map(PathBuf::from),
+            broken: variable("SIMGPU_BREAK").map(|text| parse_break(&text)).transpose()?,
+            is_sampled: number("SIMGPU_SAMPLE", "0 or 1", &within(0, 1))? == Some(1),
+        };
+        Ok(Self { devices: devices.collect(), instruments })
     }
 }
 
 /// `SIMGPU_CALLS`, which applies to calls before `cuInit` too.
 pub fn calls_file() -> Option<PathBuf> {
     std::env::var_os("SIMGPU_CALLS").filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// `SIMGPU_FAIL`: the numbers of the calls that are to fail, counted from 1.
+pub fn failing_calls() -> Result<Option<RangeInclusive<u64>>> {
+    let Some(text) = std::env::var("SIMGPU_FAIL").ok().filter(|text| !text.is_empty()) else { return Ok(None) };
+    let calls = match text.strip_suffix("..") {
+        Some(first) => first.parse().map(|first| first..=u64::MAX),
+        None => text.parse().map(|only| only..=only),
+    };
+    calls.map(Some).map_err(|_| bad("SIMGPU_FAIL", &text, "a call's number, alone or followed by two dots"))
 }
 
 fn bad(name: &str, value: &str, expected: &str) -> Error {
@@ -122,7 +148,7 @@ mod tests {
     #[test]
     fn a_broken_kernel_is_wrong_unless_it_is_told_to_trap() {
         for (value, defect) in [("norm", Defect::Wrong), ("norm:wrong", Defect::Wrong), ("norm:trap", Defect::Trap)] {
-            assert_eq!(read(&[("SIMGPU_BREAK", value)]).unwrap().broken, Some(("norm".into(), defect)));
+            assert_eq!(read(&[("SIMGPU_BREAK", value)]).unwrap().instruments.broken, Some(("norm".into(), defect)));
         }
     }
 

@@ -15,6 +15,9 @@ use crate::flux::demo;
 use crate::{Error, ErrorKind, Picture, Result};
 
 const MAX_BYTES: u64 = 256_000_000;
+/// Twice the longest prompt and negative prompt, with every byte escaped.
+const MAX_LINE_BYTES: usize = 2_000_000;
+pub(super) const MAX_IMAGES: usize = 1_000_000;
 pub(super) const MOST_PROBLEMS_SHOWN: usize = 50;
 const FIELDS: &str = "prompt negative_prompt model width height steps guidance seed batch_size output_format \
     embed_metadata source_image strength mask_image edit_images lora loras precision step_cache dev_padding name";
@@ -42,10 +45,15 @@ impl Jobs {
         if read.map_err(|error| Error::file(path, format_args!("cannot be read: {error}")))? as u64 > MAX_BYTES {
             return Err(Error::file(path, "is over the limit of 256 MB. Split it"));
         }
+        Self::parse(path, &bytes, defaults)
+    }
+
+    /// `path` gives the file's name, extension and folder.
+    pub fn parse(path: &Path, bytes: &[u8], defaults: Defaults) -> Result<Self> {
         let unreadable = |line| {
             Error::file(path, format_args!("line {line} is not text, or mixes encodings. Save the file as UTF-8"))
         };
-        let decoded = lines::decode(&bytes).map_err(unreadable)?;
+        let decoded = lines::decode(bytes).map_err(unreadable)?;
         if decoded.is_guessed {
             log::warn!(
                 "{} is not UTF-8, and is read as Windows-1252. If it is not that, save it as UTF-8",
@@ -53,6 +61,17 @@ impl Jobs {
             );
         }
         let lines = lines::lines(&decoded.text);
+        for (index, (number, line)) in lines.clone().enumerate() {
+            if index == MAX_IMAGES {
+                return Err(Error::file(path, format_args!("has more than the limit of {MAX_IMAGES} jobs. Split it")));
+            }
+            if line.len() > MAX_LINE_BYTES {
+                return Err(Error::file(
+                    path,
+                    format_args!("line {number} is over the limit of 2 MB. Write one job on each"),
+                ));
+            }
+        }
         // A prompt may itself be JSON, but then it has no field of that name.
         let is_job = |(_, line): (usize, &str)| {
             let keys = ["\"prompt\":", "'prompt':", "“prompt”:", "{prompt:"];

@@ -46,7 +46,8 @@ pub fn decode(bytes: &[u8]) -> Result<Decoded, usize> {
             Err(after(bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid())))
         }
         Cow::Owned(_) => {
-            let special = |byte: u8| WINDOWS_1252.chars().nth(usize::from(byte.checked_sub(0x80)?));
+            let table = Vec::from_iter(WINDOWS_1252.chars());
+            let special = |byte: u8| table.get(usize::from(byte.checked_sub(0x80)?)).copied();
             Ok(Decoded {
                 text: bytes.iter().map(|&byte| special(byte).unwrap_or(byte.into())).collect(),
                 is_guessed: true,

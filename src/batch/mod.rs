@@ -15,6 +15,7 @@ pub use self::folder::Folder;
 pub use self::jobs::Jobs;
 pub use self::shard::Shard;
 pub use self::units::{Roster, Unit};
+pub use crate::engine::fields::Defaults;
 use crate::engine::fields::reworded;
 use crate::engine::pool::{Event, Pool, Purpose, Refusal};
 use crate::engine::{Engine, lock};

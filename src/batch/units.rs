@@ -7,14 +7,12 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::Jobs;
-use super::jobs::MOST_PROBLEMS_SHOWN;
+use super::jobs::{MAX_IMAGES, MOST_PROBLEMS_SHOWN};
 use super::naming::{Identity, seed_of, slug, stem_of};
 use crate::engine::Checked;
 use crate::engine::fields::{Fields, Order, reworded};
 use crate::flux::catalogue::File;
 use crate::{Engine, Error, Parameters, Request, Result};
-
-const MAX_IMAGES: usize = 1_000_000;
 
 /// One image.
 pub struct Unit {

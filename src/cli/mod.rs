@@ -30,23 +30,13 @@ use crate::ErrorKind;
 
 const FAILURE: u8 = 1;
 const BAD_REQUEST: u8 = 2;
-const INTERRUPTED: i32 = 130;
+const INTERRUPTED: u8 = 130;
 
 pub fn main() -> ExitCode {
     process::age();
     let cli: Cli = variables::parse();
     console::install(cli.quiet);
-    // A step on the CPU can take minutes, so Ctrl-C does not wait for one. It waits only for a file being written.
-    let stop = ctrlc::set_handler(|| {
-        let _no_partial_file = output::WRITING.lock();
-        console::clear();
-        std::process::exit(INTERRUPTED);
-    });
-    if let Err(error) = stop {
-        log::debug!("Ctrl-C keeps its default action: {error}");
-    }
-
-    process::explain_bus_errors();
+    process::handle_signals();
 
     let outcome = match cli.command {
         Command::Run(args) => run::run(*args),

@@ -1,20 +1,15 @@
 //! Where images go. Every name is checked before any work, and a file appears whole or not at all.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::time::SystemTime;
 
 use tempfile::NamedTempFile;
 
 use super::args::{Format, OutputArgs};
 use crate::{Error, ErrorKind, Image, ImageFormat, Result};
-
-/// Held while a temporary file exists, so that Ctrl-C leaves none behind.
-pub static WRITING: Mutex<()> = Mutex::new(());
 
 pub struct Output {
     /// One for each image, or `None` for stdout.
@@ -63,10 +58,17 @@ impl Output {
     /// Writes the image with this index in the batch, and prints its path.
     pub fn write(&self, index: usize, image: &Image) -> Result<()> {
         let bytes = image.encode_as(self.format, self.metadata)?;
-        let failed =
-            |name: &Path, error| Error::new(ErrorKind::Io, format_args!("cannot write {}: {error}", name.display()));
+        let failed = |name: &Path, error| {
+            Error::new(ErrorKind::Io, format_args!("cannot write {}: {error}", name.display()))
+                .and("Make room there, or choose another place with --output")
+        };
         let Some(paths) = &self.paths else {
-            return print(&bytes).map_err(|error| failed("stdout".as_ref(), error));
+            return print(&bytes).map_err(|error| match error.kind() {
+                io::ErrorKind::BrokenPipe => {
+                    Error::new(ErrorKind::Io, "the reader of stdout has gone, so the image is lost. Check that command")
+                }
+                _ => failed("stdout".as_ref(), error),
+            });
         };
         let path = save(&paths[index], &bytes, self.overwrite).map_err(|error| failed(&paths[index], error))?;
         // The image is safe, so a reader of its name that has gone away does not end the batch.
@@ -123,7 +125,7 @@ fn occupant(path: &Path) -> io::Result<Occupant> {
 
 fn check_writable(path: &Path, may_exist: bool) -> Result<()> {
     let refuse = |cause: String| Err(Error::request(format_args!("--output {}: {cause}", path.display())));
-    let _writing = WRITING.lock();
+    let _writing = crate::io::writing();
     let probe = match occupant(path) {
         Ok(Occupant::Special) => Ok(()),
         Ok(Occupant::Folder) => return refuse("is a folder. Choose another name".into()),
@@ -146,8 +148,7 @@ fn resolved(path: &Path) -> PathBuf {
 
 fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    // The umask applies, as it would to any new file.
-    tempfile::Builder::new().prefix(".fluxcore-").permissions(Permissions::from_mode(0o666)).tempfile_in(folder)
+    crate::io::temporary(folder, ".fluxcore-")
 }
 
 /// Returns the path used. If the name was taken during the render, neither image is lost: this one gets a number.
@@ -156,7 +157,7 @@ fn save(path: &Path, bytes: &[u8], overwrite: bool) -> io::Result<PathBuf> {
     if found == Occupant::Special {
         return fs::write(path, bytes).map(|()| path.to_owned());
     }
-    let _writing = WRITING.lock();
+    let _writing = crate::io::writing();
     let replace = overwrite || found == Occupant::Placeholder;
     let target = if replace { resolved(path) } else { path.to_owned() };
     let mut file = temporary_beside(&target)?;

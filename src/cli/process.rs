@@ -34,8 +34,24 @@ pub fn defer_termination() -> impl Fn() -> bool + Send {
     || HAS_COME.load(Ordering::Relaxed)
 }
 
+pub fn handle_signals() {
+    // A step on the CPU can take minutes, so Ctrl-C does not wait for one. It waits only for a file being written.
+    let stop = ctrlc::set_handler(|| {
+        let _no_partial_file = crate::io::stop_writing();
+        super::console::clear();
+        // SAFETY: it has no preconditions. `exit` would tear down the driver under the threads that are still using it.
+        unsafe { libc::_exit(super::INTERRUPTED.into()) }
+    });
+    if let Err(error) = stop {
+        log::debug!("Ctrl-C keeps its default action: {error}");
+    }
+    // SAFETY: there is no handler. A write past `ulimit -f` then fails like one to a full disk, and is cleaned up.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    explain_bus_errors();
+}
+
 /// A mapped file that is cut short, or whose disk fails, raises SIGBUS where a read would return an error.
-pub fn explain_bus_errors() {
+fn explain_bus_errors() {
     extern "C" fn explain(_: libc::c_int) {
         let message = "error: a model file was cut short or became unreadable while it was in use. Check its disk\n";
         // SAFETY: both functions are async-signal-safe.

@@ -61,10 +61,13 @@ pub trait Resolver {
 /// What the command line gave for every request.
 #[derive(Clone)]
 pub struct Defaults {
+    /// With no prompt.
     pub request: Request,
     /// Whether the model was named. If so, the files that replace its parts are for it alone.
     pub names_model: bool,
+    /// Of each image's file.
     pub format: ImageFormat,
+    /// Whether that file records its request.
     pub has_metadata: bool,
 }
 

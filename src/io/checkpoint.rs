@@ -10,6 +10,11 @@ use super::{MappedFile, gguf, safetensors, scales, shards};
 use crate::tensor::{Bytes, DType, HostTensor};
 use crate::{Error, Result};
 
+/// The largest real files have a few thousand tensors, with names of some 120 bytes.
+pub(super) const MAX_TENSORS: usize = 65_536;
+const MAX_NAME_BYTES: usize = 512;
+pub(super) const MAX_RANK: usize = 8;
+
 /// A tensor as a header describes it.
 #[derive(Clone)]
 pub(super) struct Entry {
@@ -75,6 +80,14 @@ impl Checkpoint {
 
     fn add(&mut self, path: &Path, bytes: &Bytes) -> Result<()> {
         let contents = parse(bytes).map_err(|cause| Error::file(path, cause).and("Download the model file again"))?;
+        if self.tensors.len() + contents.tensors.len() > MAX_TENSORS {
+            return Err(Error::file(path, format_args!("has more than the limit of {MAX_TENSORS} tensors")));
+        }
+        let is_absurd = |(name, entry): &(String, Entry)| name.len() > MAX_NAME_BYTES || entry.shape.len() > MAX_RANK;
+        if contents.tensors.iter().any(is_absurd) {
+            let limits = format!("a name of {MAX_NAME_BYTES} bytes, or {MAX_RANK} dimensions");
+            return Err(Error::file(path, format_args!("has a tensor past the limit of {limits}. Download it again")));
+        }
         self.metadata.extend(contents.metadata);
         for (name, entry) in contents.tensors {
             if self.tensors.contains_key(&name) {

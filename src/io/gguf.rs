@@ -6,19 +6,19 @@
 use bytemuck::Pod;
 use serde_json::Value;
 
-use super::checkpoint::{Contents, Entry, truncated};
+use super::checkpoint::{Contents, Entry, MAX_RANK, MAX_TENSORS, truncated};
 use crate::tensor::{Bytes, DType};
 
-/// The largest real files have under 1,000 tensors and 100 keys, and 10 MB of vocabulary.
-const MAX_ENTRIES: u64 = 65_536;
+/// The largest real files have 10 MB of vocabulary.
 const MAX_HEADER_BYTES: usize = 100_000_000;
-const MAX_RANK: u32 = 8;
+/// In all arrays together. Mistral's vocabulary and merges have about 530,000.
+const MAX_ARRAY_ITEMS: u64 = 10_000_000;
 const MAX_ARRAY_DEPTH: usize = 4;
 
 type Result<T> = std::result::Result<T, String>;
 
 pub(super) fn parse(file: &Bytes) -> Result<Contents> {
-    let mut header = Cursor { file, at: 4 };
+    let mut header = Cursor { file, at: 4, items: 0 };
     let version: u32 = header.number()?;
     if !(2..=3).contains(&version) {
         return Err(format!("is GGUF version {version}, and only little-endian versions 2 and 3 are read"));
@@ -120,6 +120,8 @@ struct Listed {
 struct Cursor<'a> {
     file: &'a [u8],
     at: usize,
+    /// In the arrays so far.
+    items: u64,
 }
 
 impl<'a> Cursor<'a> {
@@ -139,8 +141,8 @@ impl<'a> Cursor<'a> {
 
     fn count(&mut self, what: &str) -> Result<u64> {
         match self.number()? {
-            count @ ..=MAX_ENTRIES => Ok(count),
-            count => Err(format!("is damaged: it claims {count} {what}, and the limit is {MAX_ENTRIES}")),
+            count if count <= MAX_TENSORS as u64 => Ok(count),
+            count => Err(format!("is damaged: it claims {count} {what}, and the limit is {MAX_TENSORS}")),
         }
     }
 
@@ -167,11 +169,15 @@ impl<'a> Cursor<'a> {
             8 => self.text()?.into(),
             9 if depth < MAX_ARRAY_DEPTH => {
                 let (element, count): (u32, u64) = (self.number()?, self.number()?);
-                if depth == 0 && count <= MAX_RANK.into() {
+                if depth == 0 && count <= MAX_RANK as u64 {
                     return (0..count).map(|_| self.value(element, depth + 1)).collect();
                 }
                 // Every element takes a byte at least, so an absurd count fails here rather than after a long loop.
                 Cursor { ..*self }.take(count)?;
+                self.items = self.items.saturating_add(count);
+                if self.items > MAX_ARRAY_ITEMS {
+                    return Err(format!("is damaged: its metadata has more than the limit of {MAX_ARRAY_ITEMS} items"));
+                }
                 (0..count).try_for_each(|_| self.value(element, depth + 1).map(drop))?;
                 Value::Null
             }
@@ -185,7 +191,7 @@ impl<'a> Cursor<'a> {
 
     fn tensor(&mut self) -> Result<Listed> {
         let (name, rank): (_, u32) = (self.text()?, self.number()?);
-        if rank > MAX_RANK {
+        if rank as usize > MAX_RANK {
             return Err(format!("is damaged: tensor {name:?} claims {rank} dimensions"));
         }
         let mut shape = (0..rank).map(|_| Ok(self.number::<u64>()? as usize)).collect::<Result<Vec<_>>>()?;

@@ -28,7 +28,7 @@ use self::failure::Failure;
 pub use self::gate::{Gate, Keys};
 pub use self::library::Library;
 pub use self::rate::RateLimit;
-use crate::engine::pool::Pool;
+pub use crate::engine::pool::Pool;
 
 /// Requests that are checked at the same time. Each may decode a picture.
 const CHECKS: usize = 4;
@@ -52,7 +52,8 @@ impl Server {
         Self { library, pool, gate, client_timeout, started: Instant::now(), body_bytes, checks }
     }
 
-    fn routes(self: &Arc<Self>) -> Router {
+    /// Each request needs its peer's address as an extension.
+    pub fn routes(self: &Arc<Self>) -> Router {
         Router::new()
             .route("/health", get(status::health))
             .route("/api/status", get(status::status))

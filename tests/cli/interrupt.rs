@@ -1,5 +1,6 @@
 //! Ctrl-C ends the command with 130 and leaves nothing half-written.
 
+use crate::support::hub::tree;
 use crate::support::{Picture, Run};
 
 #[test]
@@ -28,5 +29,27 @@ fn ctrl_c_during_a_batch_keeps_the_finished_pictures_and_only_those() {
     assert_eq!(run.written(), announced);
     for name in announced {
         assert_eq!(Picture::open(&run.work(name)).size, (48, 32));
+    }
+}
+
+/// Each line is written as a phase ends or a slow one begins.
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
+fn ctrl_c_in_any_phase_on_a_gpu_leaves_no_image_and_no_part_of_a_cache_file() {
+    let stages = ["open device", "load encoder", "\nencode", "load model", "prepare", "denoise"];
+    let on = |arch| Run::demo("a ring").on_gpu(arch).set("--steps", "1").set("--width", "96").set("--height", "96");
+    let others = [
+        ("compiling kernels", on("sm_89").switch("--jit")),
+        ("checking the wgmma", on("sm_90").set("--self-check", "1")),
+        ("kernels against the CPU", on("sm_89").set("--self-check", "1")),
+    ];
+    for (line, run) in stages.map(|stage| (stage, on("sm_89"))).into_iter().chain(others) {
+        let mut running = run.start();
+        running.wait_for(|so_far| so_far.stderr.contains(line));
+        running.press_ctrl_c();
+
+        let outcome = running.finish();
+        assert_eq!((outcome.code(), run.written()), (Some(130), vec![]), "{line}\n{outcome}");
+        assert!(!tree(&run.home()).iter().any(|path| path.contains("/.")), "{line}");
     }
 }

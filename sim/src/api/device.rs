@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 
 use super::{CURRENT, Card, Out, export, null_pointer, put, unsupported};
 use crate::arch::{DEFAULT_SHARED_BYTES, Device, MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, REGISTERS_PER_SM};
-use crate::config::Config;
+use crate::config::{Config, Instruments};
 use crate::driver::Context;
 use crate::error::{Code, Result, ensure};
 use crate::exec::LANES;
@@ -19,10 +19,10 @@ export! {
     fn cuInit(driver, flags: u32) {
         ensure!(flags == 0, InvalidValue, "the flags must be zero");
         if driver.cards.is_empty() {
-            let Config { devices, report, broken } = Config::from_environment()?;
+            let Config { devices, instruments } = Config::from_environment()?;
             ensure!(!devices.is_empty(), NoDevice, "SIMGPU_DEVICES is 0");
             driver.cards = devices.into_iter().map(|device| Card { device, references: 0, context: None }).collect();
-            (driver.report, driver.broken) = (report, broken);
+            driver.instruments = instruments;
         }
         Ok(())
     }
@@ -69,13 +69,16 @@ export! {
 
     fn cuDevicePrimaryCtxRetain(driver, handle: Out<ContextHandle>, device: i32) {
         put(handle, || {
-            let (report, broken) = (driver.report.clone(), driver.broken.clone());
+            let Instruments { report, broken, is_sampled } = driver.instruments.clone();
             let card = driver.card(device)?;
             if card.context.is_none() {
                 let mut context = Context::new(card.device)?;
                 report.map_or(Ok(()), |path| context.report_to(&path))?;
                 if let Some((text, defect)) = broken {
                     context.break_kernels(&text, defect);
+                }
+                if is_sampled {
+                    context.sample_launches();
                 }
                 card.context = Some(context);
             }

@@ -18,16 +18,15 @@ mod tensor_map;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use crate::arch::Device;
+use crate::config::Instruments;
 use crate::driver::{Context, Handle};
 use crate::error::{Code, Error, Result};
-use crate::exec::Defect;
 
 static DRIVER: Mutex<Driver> =
-    Mutex::new(Driver { cards: Vec::new(), report: None, broken: None, last_explained: None });
+    Mutex::new(Driver { cards: Vec::new(), instruments: Instruments::NONE, last_explained: None });
 
 thread_local! {
     /// The ordinal of the device whose primary context is current.
@@ -37,8 +36,7 @@ thread_local! {
 struct Driver {
     /// Empty until `cuInit` succeeds.
     cards: Vec<Card>,
-    report: Option<PathBuf>,
-    broken: Option<(String, Defect)>,
+    instruments: Instruments,
     /// A sticky fault is returned by every call, and printed for the first.
     last_explained: Option<Error>,
 }
@@ -87,7 +85,7 @@ impl Driver {
 fn call(name: &str, body: impl FnOnce(&mut Driver) -> Result) -> Code {
     let run = AssertUnwindSafe(|| {
         let mut driver = DRIVER.lock().unwrap_or_else(PoisonError::into_inner);
-        let Err(error) = calls::record(name).and_then(|()| body(&mut driver)) else { return Code::Success };
+        let Err(error) = calls::admit(name).and_then(|()| body(&mut driver)) else { return Code::Success };
         // These are answers to fair questions, and say all there is to say.
         let routine = matches!(error.code, Code::NoDevice | Code::NotReady);
         if !routine && driver.last_explained.as_ref() != Some(&error) {

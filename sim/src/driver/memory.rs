@@ -56,6 +56,7 @@ impl Context {
         self.complete_all()?;
         self.charges.remove(&address);
         self.memory.free(address);
+        self.sampled.clear();
         Ok(())
     }
 

@@ -11,7 +11,7 @@ mod queue;
 mod report;
 mod stream;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -60,6 +60,8 @@ pub struct Context {
     /// A defect, and the text in the names of the kernels that have it.
     broken: Option<(String, Defect)>,
     rules: Rules,
+    /// The launches that have been sampled since memory was last freed.
+    sampled: HashSet<module::Signature>,
     fault: Option<Error>,
 }
 
@@ -82,6 +84,7 @@ impl Context {
             report: None,
             broken: None,
             rules: Rules::default(),
+            sampled: HashSet::new(),
             fault: None,
         };
         context.check_room_for_context().map(|()| context)

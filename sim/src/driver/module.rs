@@ -67,6 +67,16 @@ pub struct KernelCall {
     parameters: Vec<u8>,
 }
 
+/// Launches that agree in this touch the same addresses.
+pub(super) type Signature = (String, [u32; 3], [u32; 3], u32, Vec<u8>);
+
+impl KernelCall {
+    fn signature(&self) -> Signature {
+        let LaunchShape { grid, block, dynamic_shared_bytes, .. } = self.shape;
+        (self.kernel.name.clone(), grid, block, dynamic_shared_bytes, self.parameters.clone())
+    }
+}
+
 impl Context {
     /// Loads a cubin, or PTX text.
     pub fn load_module(&mut self, image: &[u8]) -> Result<Handle> {
@@ -145,6 +155,11 @@ impl Context {
     /// Plants a defect in every kernel whose name contains `text`.
     pub fn break_kernels(&mut self, text: &str, defect: Defect) {
         self.broken = Some((text.into(), defect));
+    }
+
+    /// From now on only the first and last blocks of a launch run, and no value means anything.
+    pub fn sample_launches(&mut self) {
+        self.memory.is_hollow = true;
     }
 
     pub(crate) fn resources(&self, function: Handle) -> Result<Resources> {
@@ -237,7 +252,11 @@ impl Context {
             count_traffic: self.report.is_some(),
             defect: self.broken.as_ref().and_then(|(text, defect)| name.contains(text).then_some(*defect)),
         };
-        let counters = launch.run()?;
+        let counters = match self.memory.is_hollow {
+            false => launch.run()?,
+            true if self.sampled.insert(call.signature()) => launch.run_ends()?,
+            true => return Ok(()),
+        };
         let (arch, peak) = (self.device.arch, self.peak_charge);
         self.report.as_mut().map_or(Ok(()), |report| report.append(&launch, arch, from_graph, peak, &counters))
     }

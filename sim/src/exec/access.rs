@@ -149,7 +149,7 @@ impl<'a> GlobalCursor<'a> {
     #[inline(always)]
     pub fn load(&mut self, access: Access, out: &mut [u8]) -> Outcome {
         let (allocation, offset) = self.locate(access)?;
-        if allocation.load(offset, &mut out[..access.bytes]) {
+        if allocation.load(offset, &mut out[..access.bytes]) || self.memory.is_hollow {
             Ok(())
         } else {
             Err(access.fails(Code::LaunchFailed, unwritten(offset)))

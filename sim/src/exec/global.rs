@@ -130,6 +130,8 @@ pub struct GlobalMemory {
     allocations: BTreeMap<u64, Allocation>,
     /// Held for the length of an atomic instruction.
     pub(super) atomics: Mutex<()>,
+    /// Only bounds matter: copies are checked and dropped, and any byte may be read.
+    pub is_hollow: bool,
 }
 
 impl GlobalMemory {
@@ -182,6 +184,9 @@ impl GlobalMemory {
 
     pub fn upload(&self, address: u64, data: &[u8]) -> Result {
         let (allocation, range) = self.range(address, data.len())?;
+        if self.is_hollow {
+            return Ok(());
+        }
         allocation.copy_in(range.start, data);
         allocation.mark_range(range);
         Ok(())
@@ -189,6 +194,11 @@ impl GlobalMemory {
 
     pub fn download(&self, address: u64, out: &mut [u8]) -> Result {
         let (allocation, range) = self.range(address, out.len())?;
+        if self.is_hollow {
+            // Finite in every format, and not zero.
+            out.fill(1);
+            return Ok(());
+        }
         if let Some(offset) = allocation.first_unwritten(range.clone()) {
             return Err(Code::LaunchFailed.because(format!(
                 "copy of {} bytes from {address:#x} to the host: the memory is unwritten at offset {offset} \
@@ -212,6 +222,9 @@ impl GlobalMemory {
     /// Copies between ranges that do not overlap. Unwritten bytes may be copied, and stay unwritten.
     pub fn copy(&self, to: u64, from: u64, bytes: usize) -> Result {
         let ((target, written), (source, read)) = (self.range(to, bytes)?, self.range(from, bytes)?);
+        if self.is_hollow {
+            return Ok(());
+        }
         // SAFETY: as in `Allocation::copy_out`.
         unsafe { target.pointer(written.start, bytes).copy_from(source.pointer(read.start, bytes), bytes) };
         target.mark_range(written.clone());

@@ -27,6 +27,7 @@ pub enum Rules {
 }
 
 /// A launch that the driver has checked against the device's limits.
+#[derive(Clone, Copy)]
 pub struct Launch<'a> {
     pub name: &'a str,
     pub module: &'a Module,
@@ -70,9 +71,17 @@ impl Launch<'_> {
         std::array::from_fn(|axis| self.grid[axis] / self.cluster[axis])
     }
 
+    pub(super) fn cluster_count(&self) -> u64 {
+        self.clusters().iter().map(|&size| u64::from(size)).product()
+    }
+
     pub fn run(&self) -> Result<Counters> {
+        self.run_clusters(self.cluster_count(), |index| index)
+    }
+
+    /// Runs so many clusters. `pick` gives the place of each in the grid.
+    pub(super) fn run_clusters(&self, clusters: u64, pick: impl Fn(u64) -> u64 + Sync) -> Result<Counters> {
         ensure!(self.defect != Some(Defect::Trap), LaunchFailed, "kernel {}: SIMGPU_BREAK made it trap", self.name);
-        let clusters: u64 = self.clusters().iter().map(|&size| u64::from(size)).product();
         let workers = if self.program.order_matters { 1 } else { clusters.min(*CORES) };
         let next = AtomicU64::new(0);
         let work = || -> std::result::Result<Counters, (u64, Error)> {
@@ -82,7 +91,7 @@ impl Launch<'_> {
                 if index >= clusters {
                     return Ok(cluster.counters);
                 }
-                if let Err(error) = cluster.run(coordinates(index, self.clusters())) {
+                if let Err(error) = cluster.run(coordinates(pick(index), self.clusters())) {
                     // Every lower cluster has already been taken, and will finish.
                     next.store(clusters, Relaxed);
                     return Err((index, error));

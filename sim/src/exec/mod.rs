@@ -23,6 +23,7 @@ mod presets;
 mod product;
 mod readers;
 mod registers;
+mod sample;
 mod shared;
 mod shared_access;
 pub mod simd;

@@ -17,6 +17,7 @@ mod limits;
 mod mbarriers;
 mod pipeline;
 mod rig;
+mod sampling;
 mod streams;
 mod tcgen05;
 mod tma;

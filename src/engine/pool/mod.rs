@@ -105,27 +105,27 @@ impl Pool {
         Ok(Self { threads: (0..devices.len()).map(start).collect(), shared, capacity })
     }
 
-    pub fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.capacity
     }
 
     /// The tasks that no worker has begun.
-    pub fn waiting(&self) -> usize {
+    pub(crate) fn waiting(&self) -> usize {
         lock(&self.shared.state).queue.len()
     }
 
-    pub fn statuses(&self) -> Vec<Status> {
+    pub(crate) fn statuses(&self) -> Vec<Status> {
         lock(&self.shared.state).statuses.clone()
     }
 
     /// Which workers have the memory and the kernels for a job. It fails if none has.
-    pub fn takers(&self, job: &Checked) -> Result<Vec<bool>> {
+    pub(crate) fn takers(&self, job: &Checked) -> Result<Vec<bool>> {
         let verdicts = Vec::from_iter(self.shared.workers.iter().map(|worker| worker.check_fit(job)));
         let takers = Vec::from_iter(verdicts.iter().map(Result::is_ok));
         if takers.contains(&true) { Ok(takers) } else { verdicts.into_iter().collect::<Result<()>>().map(|()| takers) }
     }
 
-    pub fn submit(
+    pub(crate) fn submit(
         &self,
         job: Checked,
         purpose: Purpose,
@@ -155,7 +155,7 @@ impl Pool {
 
     /// Frees the weights of the workers that `is_meant` picks, each after the task that it has in hand. It waits for
     /// that, and returns the models that they held.
-    pub fn unload(&self, is_meant: impl Fn(&Status) -> bool) -> Vec<String> {
+    pub(crate) fn unload(&self, is_meant: impl Fn(&Status) -> bool) -> Vec<String> {
         let mut state = lock(&self.shared.state);
         let meant = state.statuses.iter_mut().filter(|status| status.lost.is_none() && is_meant(status));
         let models = Vec::from_iter(meant.filter_map(|status| {

@@ -45,7 +45,7 @@ pub struct Capabilities {
 }
 
 impl Entry {
-    pub fn new(store: &Store, tag: Tag, variants: &Variants) -> Result<Self> {
+    pub(crate) fn new(store: &Store, tag: Tag, variants: &Variants) -> Result<Self> {
         let (model, profile) = (tag.model, tag.model.kind.profile());
         let components = store.components(tag, variants)?;
         let files = components.iter().flat_map(|(_, component)| &component.files);

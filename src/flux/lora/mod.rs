@@ -2,20 +2,20 @@
 
 mod change;
 mod keys;
+mod peft;
+mod published;
 mod read;
 mod target;
 
 use std::path::Path;
 
-pub use read::PEFT_CONFIG;
+pub use peft::PEFT_CONFIG;
 pub use target::{Target, Targets};
 
+use self::published::PUBLISHED;
 use self::read::Layer;
-use super::catalogue::{Family, Kind, Model, Part, Tag};
-use super::encoder::{Clip, LanguageModel, T5};
+use super::catalogue::Part;
 use super::identify::Identity;
-use super::synthetic;
-use super::transformer::Transformer;
 use crate::Result;
 use crate::graph::adapters::Adapters;
 use crate::io::Checkpoint;
@@ -52,8 +52,8 @@ impl Adapter {
     }
 
     pub fn new(file: Checkpoint) -> Result<Self> {
-        let has =
-            |parts: &[&str]| file.listing().any(|(key, ..)| parts.iter().any(|p| keys::underscored(key).contains(p)));
+        let names = Vec::from_iter(file.listing().map(|(key, ..)| keys::underscored(key))).join(" ");
+        let has = |parts: &[&str]| parts.iter().any(|part| names.contains(part));
         let is_widened =
             |layer: &str| file.dimensions(&format!("{layer}.lora_A.weight")).is_ok_and(|shape| shape.1 > 64);
         let refusal = if let Some((_, model)) =
@@ -117,10 +117,8 @@ impl Adapter {
         if self.layers.iter().any(|layer| networks.iter().all(|(targets, _)| targets.find(&layer.name).is_none())) {
             let is_other =
                 |other: &Targets| ARCHITECTURE.iter().any(|layer| shape_of(other, layer) != shape_of(targets, layer));
-            if published()
-                .map(|(_, tag)| transformer_of(tag))
-                .any(|other| self.fit(&other).is_better_than(own) && is_other(&other))
-            {
+            let mut others = PUBLISHED.iter().map(|other| &other.transformer);
+            if others.any(|other| self.fit(other).is_better_than(own) && is_other(other)) {
                 return Err(self.refusal(model, "the model lacks some of its layers"));
             }
         }
@@ -134,7 +132,7 @@ impl Adapter {
 
     /// The published models that it fits best, in words.
     pub fn trained_for(&self) -> Option<String> {
-        let fits = Vec::from_iter(published().map(|(name, tag)| (name, self.fit(&networks_of(tag)))));
+        let fits = Vec::from_iter(PUBLISHED.iter().map(|model| (model.name, self.fit(&model.networks))));
         let whole = fits.iter().filter(|(_, fit)| fit.named > 0 && fit.misshapen == 0);
         let most = whole.clone().map(|(_, fit)| fit.named).max()?;
         Some(Vec::from_iter(whole.filter(|(_, fit)| fit.named == most).map(|(name, _)| *name)).join(" or "))
@@ -160,32 +158,4 @@ const ARCHITECTURE: [&str; 2] = ["txt_in", "double_blocks.0.img_mlp.0"];
 
 fn shape_of(targets: &Targets, layer: &str) -> Option<[usize; 2]> {
     targets.find(layer)?.shape()
-}
-
-/// A tag of each published architecture.
-fn published() -> impl Iterator<Item = (&'static str, Tag)> {
-    let models = [
-        ("FLUX.1 (flux-dev, flux-schnell and their fine-tunes)", Kind::Dev1, 3072),
-        ("FLUX.2 Klein 4B (flux2-klein, flux2-klein-base)", Kind::Klein, 3072),
-        ("FLUX.2 Klein 9B (flux2-klein-9b, flux2-klein-base-9b)", Kind::Klein, 4096),
-        ("FLUX.2 Dev (flux2-dev)", Kind::Dev2, 6144),
-    ];
-    models.into_iter().map(|(name, kind, width)| (name, Model::like(kind, width).tags().next().expect("it has a tier")))
-}
-
-fn transformer_of(tag: Tag) -> Targets {
-    let outline = synthetic::outline(tag, Part::Transformer);
-    Transformer::load(outline, || unreachable!("it has its embedders")).expect("an outline loads").targets()
-}
-
-/// The transformer's layers and the text encoders'.
-fn networks_of(tag: Tag) -> Targets {
-    let (mut targets, outline) = (transformer_of(tag), |part| synthetic::outline(tag, part));
-    if tag.model.kind.family() == Family::Flux1 {
-        Clip::load(outline(Part::Clip)).expect("an outline loads").add_targets(&mut targets);
-        T5::load(outline(Part::T5)).expect("an outline loads").add_targets(&mut targets);
-    } else {
-        LanguageModel::load(outline(Part::TextEncoder)).expect("an outline loads").add_targets(&mut targets);
-    }
-    targets
 }

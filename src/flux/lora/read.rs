@@ -2,17 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use fancy_regex::Regex;
-use serde_json::Value;
-
 use super::change::{Change, Delta, Factor};
 use super::keys::{self, Role};
-use crate::io::{self, Checkpoint};
+use super::peft::Settings;
+use crate::io::Checkpoint;
 use crate::tensor::HostTensor;
 use crate::{Error, Result};
-
-/// The file beside an adapter that may hold its alphas.
-pub const PEFT_CONFIG: &str = "adapter_config.json";
 
 pub struct Layer {
     /// As the file spells it.
@@ -121,7 +116,7 @@ impl Group<'_> {
         let scale = match (rank, stored.as_deref()) {
             (None, _) => 1.0,
             (Some(rank), Some([alpha])) => alpha / rank,
-            (Some(rank), None) => settings.scale(self.name, rank),
+            (Some(rank), None) => settings.scale(self.name, rank).map_err(|cause| self.file.error(cause))?,
             (_, Some(_)) => f32::NAN,
         };
         if scale.is_finite() { Ok(scale) } else { Err(self.damaged("has an alpha that is not one finite number")) }
@@ -156,40 +151,5 @@ impl Group<'_> {
                 .damaged(format_args!("has {}x{} magnitudes for a weight of {rows}x{cols}", found.rows, found.cols))),
             magnitudes => Ok(magnitudes),
         }
-    }
-}
-
-/// PEFT's configuration, which holds the alphas that it does not save as tensors.
-struct Settings(Value);
-
-impl Settings {
-    /// diffusers puts it in the file's metadata, with each key under a network's name. PEFT puts it beside the file.
-    fn of(file: &Checkpoint) -> Result<Self> {
-        let beside = file.path().with_file_name(PEFT_CONFIG);
-        Ok(Self(match file.metadata("lora_adapter_metadata").and_then(Value::as_str) {
-            Some(text) => io::parse_json(file.path(), text)?,
-            None if file.path().ends_with("adapter_model.safetensors") && beside.exists() => io::read_json(&beside)?,
-            None => Value::Null,
-        }))
-    }
-
-    fn scale(&self, layer: &str, rank: f32) -> f32 {
-        let network =
-            layer.split('.').next().filter(|first| first.starts_with("text_encoder")).unwrap_or("transformer");
-        let get = |key: &str| self.0.get(format!("{network}.{key}")).or(self.0.get(key)).unwrap_or(&Value::Null);
-        // To PEFT a pattern is a regular expression for the last parts of the name that the network itself uses.
-        let own_name = ["base_model.model.", &format!("{network}.")]
-            .iter()
-            .fold(layer, |name, start| name.strip_prefix(start).unwrap_or(name));
-        let names_it = |pattern: &str| match pattern.contains(['^', '$', '\\', '*', '+', '?', '[', '(', '|']) {
-            true => Regex::new(&format!(r"^(.*\.)?({pattern})$"))
-                .is_ok_and(|regex| regex.is_match(own_name).unwrap_or(false)),
-            // There may be one of these for every layer, too many to compile.
-            false => layer.strip_suffix(pattern).is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
-        };
-        let patterns = get("alpha_pattern").as_object().into_iter().flatten();
-        let own = patterns.filter(|(pattern, _)| names_it(pattern)).max_by_key(|p| p.0.len());
-        let divisor = if get("use_rslora") == true { rank.sqrt() } else { rank };
-        own.map_or(get("lora_alpha"), |(_, alpha)| alpha).as_f64().map_or(1.0, |alpha| alpha as f32 / divisor)
     }
 }

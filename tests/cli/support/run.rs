@@ -27,6 +27,7 @@ pub struct Run {
     variables: BTreeMap<&'static str, OsString>,
     stdin: Vec<u8>,
     deadline: Duration,
+    prelude: Option<String>,
 }
 
 impl Run {
@@ -46,6 +47,7 @@ impl Run {
             variables,
             stdin,
             deadline: Duration::from_secs(600),
+            prelude: None,
         }
         .model(tiny::path("klein-4b"))
         .words(&["a red fox"])
@@ -130,6 +132,11 @@ impl Run {
 
     pub fn within(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
+    }
+
+    /// Has a shell run this first, to set a limit or move a stream.
+    pub fn after(self, shell: &str) -> Self {
+        Self { prelude: Some(shell.into()), ..self }
     }
 
     /// Runs on a simulated card, such as `sm_89`.
@@ -242,7 +249,11 @@ impl Run {
     }
 
     pub fn start(&self) -> Running<'_> {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_fluxcore"));
+        let program = env!("CARGO_BIN_EXE_fluxcore");
+        let mut command = Command::new(if self.prelude.is_some() { "sh" } else { program });
+        if let Some(prelude) = &self.prelude {
+            command.args(["-ec", &format!("{prelude}; exec \"$0\" \"$@\""), program]);
+        }
         command.args(self.subcommand).args(&self.model).args(&self.words);
         for (flag, values) in &self.flags {
             command.arg(flag).args(values.first());
