@@ -50,7 +50,8 @@ impl Template {
                     prompt.replace("[IMG]", "")
                 )
             }
-            Self::T5 => prompt.into(),
+            // SentencePiece drops white space at the end. Older `tokenizer.json` files make a token of it.
+            Self::T5 => prompt.trim_end().into(),
             Self::Clip => format!("<|startoftext|>{prompt}"),
         }
     }

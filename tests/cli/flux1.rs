@@ -54,6 +54,18 @@ fn a_prompt_past_both_encoders_lengths_is_cut_as_diffusers_cuts_it() {
 }
 
 #[test]
+fn white_space_after_a_prompt_is_no_token_to_t5_even_if_its_tokenizer_keeps_it() {
+    // As transformers converted T5's until it learnt to strip: the space would become a token.
+    let mut tokenizer = t5::tokenizer();
+    tokenizer["pre_tokenizer"] = tokenizer["decoder"].clone();
+    let [bare, spaced] = ["the red fox", "the red fox "].map(|prompt| {
+        let run = Run::quick().model(tiny::path("dev1")).words(&[prompt]);
+        run.file("--t5-tokenizer", "old.json", containers::json_bytes(tokenizer.clone())).render()
+    });
+    spaced.assert_same_pixels(&bare);
+}
+
+#[test]
 fn schnell_reads_256_tokens() {
     // Each word is a token, and the end token is another.
     let foxes = |count| Run::quick().tag("flux-schnell:bf16").words(&[&"fox ".repeat(count)]).run();
