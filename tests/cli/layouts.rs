@@ -1,7 +1,8 @@
 //! The same weights give the same picture, however they are named, typed and split into files.
 
 use crate::support::Golden;
-use crate::tiny::{self, KLEIN_4B, containers};
+use crate::tiny::tensor::{Checkpoint, renamed};
+use crate::tiny::{self, KLEIN_4B, containers, vae};
 
 fn check(golden: &'static str, flag: &'static str, file: &str) {
     Golden(golden).check(|run| run.set(flag, tiny::path(file)));
@@ -35,6 +36,25 @@ fn one_shard_of_a_transformer_brings_the_others() {
 fn a_vae_may_be_f32_in_either_naming() {
     check("4b", "--vae", "files/vae-f32-bfl.safetensors");
     check("4b", "--vae", "files/vae-f32-diffusers.safetensors");
+}
+
+#[test]
+fn klein_may_be_all_in_one_with_its_vae_named_as_comfyui_saves_it() {
+    let vae = renamed(&vae::FLUX2.bfl(), |name| {
+        name.replace("encoder.quant_conv", "quant_conv").replace("decoder.post_quant_conv", "post_quant_conv")
+    });
+    let parts = [
+        ("model.diffusion_model.", KLEIN_4B.transformer.bfl()),
+        ("text_encoders.qwen3_4b.transformer.", KLEIN_4B.encoder.transformers()),
+        ("vae.", vae),
+    ];
+    let all: Checkpoint =
+        parts.iter().flat_map(|(prefix, part)| renamed(part, |name| format!("{prefix}{name}"))).collect();
+    // References take the VAE's encoder too.
+    Golden("4b-references").check(|run| {
+        let file = run.input("all-in-one.safetensors", containers::safetensors(&all));
+        run.model(file).set("--tokenizer", tiny::path("klein-4b/tokenizer"))
+    });
 }
 
 #[test]

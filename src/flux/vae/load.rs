@@ -164,9 +164,10 @@ impl Reader {
     }
 
     fn quant(&self, channels: usize) -> Result<Option<Layer>> {
-        (self.family == Family::Flux2)
-            .then(|| self.layer(self.names.quant[self.half as usize], &[channels; 2]))
-            .transpose()
+        // ComfyUI saves these two under diffusers' names, and the rest under those of Black Forest Labs.
+        let [own, outer] = [self.names, &DIFFUSERS].map(|names| names.quant[self.half as usize]);
+        let name = if self.file.has(&format!("{outer}.weight")) { outer } else { own };
+        (self.family == Family::Flux2).then(|| self.layer(name, &[channels; 2])).transpose()
     }
 
     fn middle(&self, channels: usize) -> Result<(Residual, SelfAttention, Residual)> {
