@@ -12,7 +12,7 @@ use crate::tiny::adapter::{Adapter, Norms, floats};
 use crate::tiny::containers::safetensors;
 use crate::tiny::dialect::*;
 use crate::tiny::flux1::{DEV, clip, t5};
-use crate::tiny::tensor::{Checkpoint, Format, Tensor};
+use crate::tiny::tensor::{Checkpoint, Format, Tensor, renamed};
 use crate::tiny::{self, DEV2, KLEIN_4B, transformer};
 
 /// In dB. A render without the adapters must score less.
@@ -323,6 +323,14 @@ fn a_dora_by_row_is_blended_with_the_weight_by_its_scale() {
     let (klein, flux1) = (KLEIN_4B.transformer.bfl(), DEV.diffusers());
     KLEIN.check_stacked(&klein, &[(&Adapter::new(&klein, Dora(Norms::Rows), KOHYA), 0.6)]);
     FLUX1.check(&flux1, &Adapter::new(&flux1, Dora(Norms::Peft), DIFFUSERS));
+}
+
+#[test]
+fn ai_toolkits_dora_has_pefts_magnitudes_under_a_name_of_its_own() {
+    let network = KLEIN_4B.transformer.bfl();
+    let mut adapter = Adapter::new(&network, Dora(Norms::Peft), AI_TOOLKIT);
+    adapter.tensors = renamed(&adapter.tensors, |key| key.replace(".lora_magnitude_vector", ".magnitude"));
+    KLEIN.check_once(&[(TRANSFORMER, &network)], &adapter);
 }
 
 /// Four kinds on the same layers. The DoRA comes first, because its norms are those of the base weights.

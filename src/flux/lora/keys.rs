@@ -23,7 +23,7 @@ pub enum Role {
 }
 
 /// Longer ones come before those that they end with. Any may be followed by an adapter's name, and by `.weight`.
-const SUFFIXES: [(&str, Role); 27] = {
+const SUFFIXES: [(&str, Role); 28] = {
     use Role::*;
     [
         (".lora_A", Down),
@@ -41,6 +41,7 @@ const SUFFIXES: [(&str, Role); 27] = {
         (".alpha", Alpha),
         (".dora_scale", Magnitude),
         (".lora_magnitude_vector", Magnitude),
+        (".magnitude", Magnitude),
         (".diff", Difference),
         (".diff_b", BiasDifference),
         (".lokr_w1", Kron(0)),

@@ -147,7 +147,7 @@ impl Group<'_> {
         Ok(change)
     }
 
-    /// PEFT's are a plain vector, with a value for each row.
+    /// PEFT's and ai-toolkit's are a plain vector, with a value for each row.
     fn magnitudes(&mut self, [rows, cols]: [usize; 2]) -> Result<Option<HostTensor>> {
         let is_vector = self.tensors.get(&Role::Magnitude).is_some_and(|(_, shape)| shape.len() == 1);
         let stored = self.take(Role::Magnitude)?;
