@@ -116,7 +116,7 @@ fn an_adapter_that_matches_nothing_is_refused_with_one_of_its_layers() {
 }
 
 #[test]
-fn control_oft_and_sdxl_adapters_are_refused_by_name() {
+fn control_oft_nunchaku_and_sdxl_adapters_are_refused_by_name() {
     let control = [pair("img_in", [3072, 128]), pair("vector_in.in_layer", [3072, 768])].concat();
     let oft = listing(&[("lora_unet_double_blocks_0_img_attn_proj.oft_blocks", &[96, 32, 32])]);
     // SDXL's CLIP-L is FLUX.1's too, so a part of it would fit.
@@ -124,7 +124,13 @@ fn control_oft_and_sdxl_adapters_are_refused_by_name() {
         pair("lora_unet_input_blocks_4_1_transformer_blocks_0_attn2_to_k", [640, 2048]),
         pair("lora_te1_text_model_encoder_layers_0_mlp_fc1", [3072, 768]),
     ];
-    for (adapter, what) in [(control, "control adapter"), (oft, "OFT"), (sdxl.concat(), "SDXL")] {
+    // Its `down` is stored transposed, which would otherwise pass for damage.
+    let nunchaku = listing(&[
+        ("transformer_blocks.0.qkv_proj.lora_down", &[3072, 48]),
+        ("transformer_blocks.0.qkv_proj.lora_up", &[9216, 48]),
+    ]);
+    for (adapter, what) in [(control, "control adapter"), (oft, "OFT"), (nunchaku, "Nunchaku"), (sdxl.concat(), "SDXL")]
+    {
         plan("flux-dev:q8", &adapter).assert_refused(&[FILE, what]);
     }
 }

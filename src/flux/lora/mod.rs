@@ -66,6 +66,8 @@ impl Adapter {
             "is a FLUX.1 control adapter (Canny or Depth), which needs a control image that fluxcore cannot take. Use \
              --reference on a FLUX.2 model"
                 .into()
+        } else if has(&["_qkv_proj_lora_down"]) && has(&["transformer_blocks_"]) {
+            "is packed for Nunchaku's kernels. Use the adapter that it was converted from".into()
         } else if has(&["oft_"]) {
             "is an OFT adapter, which is not supported. Use a LoRA, LoKr, LoHa or DoRA".into()
         } else {
