@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
-use crate::support::{PASS_MARK, Picture, Run, shown};
+use crate::support::{Golden, PASS_MARK, Picture, Run, shown};
 use crate::tiny::adapter::Kind::{Difference, Dora, Loha, Lokr, Lora};
 use crate::tiny::adapter::{Adapter, Norms, floats};
 use crate::tiny::containers::safetensors;
@@ -356,6 +356,14 @@ fn a_lora_reaches_the_blocks_on_both_sides_of_the_step_cache() {
     let adapter = Adapter::new(&network, Lora, KOHYA);
     let expected = merged(cached(), &[(TRANSFORMER, &network)], &[(&adapter, 1.0)], &cached().render());
     assert_draws(with(cached(), &[(&adapter, 1.0)]), &expected);
+}
+
+#[test]
+fn a_lora_reaches_the_tokens_of_references() {
+    let (network, request) = (KLEIN_4B.transformer.bfl(), || Golden("4b-references").request().words(&["a red fox"]));
+    let adapter = Adapter::new(&network, Lora, AI_TOOLKIT);
+    let expected = merged(request(), &[(TRANSFORMER, &network)], &[(&adapter, 1.0)], &request().render());
+    assert_draws(with(request(), &[(&adapter, 1.0)]), &expected);
 }
 
 #[test]
