@@ -76,6 +76,13 @@ impl<'a> Recipe<'a> {
             (None, _) => of_catalogue(Model::like(Kind::Klein, 0), demo::index()?),
         };
 
+        let is_named_like_kv = transformer.as_ref().is_some_and(|path| names_klein_with(path, "kv"));
+        if is_named_like_kv && model.kind == Kind::Klein && !request.references.is_empty() {
+            let warning = "the transformer seems to be Klein KV, which was trained to read references in another way \
+                           than fluxcore gives them. Use flux2-klein-9b to edit";
+            warnings.push(warning.into());
+        }
+
         let tag = match source {
             Source::Tag(tag) | Source::Synthetic(tag) => tag,
             _ => nearest_to_hand(model, &store),
@@ -226,9 +233,13 @@ fn recognise(path: &Path, source: &Source, warnings: &mut Vec<String>) -> Result
 /// Klein Base has the tensors of Klein, so outside a diffusers folder only its name tells. That may be a folder's, as in
 /// `flux2-klein-base-bf16/transformer/diffusion_pytorch_model.safetensors`.
 pub fn is_named_like_base(path: &Path) -> bool {
+    names_klein_with(path, "base")
+}
+
+fn names_klein_with(path: &Path, wanted: &str) -> bool {
     path.iter().rev().take(3).any(|name| {
         let name = name.to_string_lossy().to_lowercase();
-        name.contains("klein") && name.split(|c: char| !c.is_alphabetic()).any(|word| word == "base")
+        name.contains("klein") && name.split(|c: char| !c.is_alphabetic()).any(|word| word == wanted)
     })
 }
 

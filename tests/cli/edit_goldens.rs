@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::support::drawing::quarters;
 use crate::support::{Golden, Picture, Run};
+use crate::tiny;
 
 fn swapped(run: Run, flag: &'static str) -> Run {
     run.set(flag, Golden::input("input-tall")).also(flag, Golden::input("input-wide"))
@@ -33,6 +34,14 @@ fn klein_base_with_guidance_and_a_reference_matches_diffusers() {
     Golden("base-reference").check(|run| run);
     Golden("base-reference").assert_spoilt_by(|run| run.set("--reference", Golden::input("input-wide")));
     Golden("base-reference").assert_spoilt_by(|run| run.set("--guidance", "1"));
+}
+
+#[test]
+fn a_file_named_like_klein_kv_gets_a_warning_only_with_references() {
+    let bytes = fs::read(tiny::path("files/transformer-bf16.safetensors")).unwrap();
+    let kv = |run: Run| run.file("--transformer", "flux-2-klein-9b-kv.safetensors", &bytes).run();
+    kv(Golden("4b-references").request()).succeeded().assert_warns(&["Klein KV", "references"]);
+    kv(Run::quick()).succeeded().assert_warns_only_of_the_size();
 }
 
 #[test]
