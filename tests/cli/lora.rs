@@ -6,13 +6,13 @@ use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
-use crate::support::{PASS_MARK, Picture, Run, shown};
+use crate::support::{Golden, PASS_MARK, Picture, Run, shown};
 use crate::tiny::adapter::Kind::{Difference, Dora, Loha, Lokr, Lora};
 use crate::tiny::adapter::{Adapter, Norms, floats};
 use crate::tiny::containers::safetensors;
 use crate::tiny::dialect::*;
 use crate::tiny::flux1::{DEV, clip, t5};
-use crate::tiny::tensor::{Checkpoint, Format, Tensor};
+use crate::tiny::tensor::{Checkpoint, Format, Tensor, renamed};
 use crate::tiny::{self, DEV2, KLEIN_4B, transformer};
 
 /// In dB. A render without the adapters must score less.
@@ -325,6 +325,14 @@ fn a_dora_by_row_is_blended_with_the_weight_by_its_scale() {
     FLUX1.check(&flux1, &Adapter::new(&flux1, Dora(Norms::Peft), DIFFUSERS));
 }
 
+#[test]
+fn ai_toolkits_dora_has_pefts_magnitudes_under_a_name_of_its_own() {
+    let network = KLEIN_4B.transformer.bfl();
+    let mut adapter = Adapter::new(&network, Dora(Norms::Peft), AI_TOOLKIT);
+    adapter.tensors = renamed(&adapter.tensors, |key| key.replace(".lora_magnitude_vector", ".magnitude"));
+    KLEIN.check_once(&[(TRANSFORMER, &network)], &adapter);
+}
+
 /// Four kinds on the same layers. The DoRA comes first, because its norms are those of the base weights.
 fn four_kinds(network: &Checkpoint) -> [Adapter; 4] {
     [(Dora(Norms::Rows), KOHYA), (Lora, ONETRAINER_BFL), (Lokr([false, true]), COMFYUI), (Loha, KOHYA)]
@@ -348,6 +356,14 @@ fn a_lora_reaches_the_blocks_on_both_sides_of_the_step_cache() {
     let adapter = Adapter::new(&network, Lora, KOHYA);
     let expected = merged(cached(), &[(TRANSFORMER, &network)], &[(&adapter, 1.0)], &cached().render());
     assert_draws(with(cached(), &[(&adapter, 1.0)]), &expected);
+}
+
+#[test]
+fn a_lora_reaches_the_tokens_of_references() {
+    let (network, request) = (KLEIN_4B.transformer.bfl(), || Golden("4b-references").request().words(&["a red fox"]));
+    let adapter = Adapter::new(&network, Lora, AI_TOOLKIT);
+    let expected = merged(request(), &[(TRANSFORMER, &network)], &[(&adapter, 1.0)], &request().render());
+    assert_draws(with(request(), &[(&adapter, 1.0)]), &expected);
 }
 
 #[test]
