@@ -69,9 +69,23 @@ fn a_refusal_of_the_last_file_says_what_to_do_before_the_first_is_fetched() {
     }
 }
 
+/// The headers are those by which `huggingface_hub` tells the two.
+#[test]
+fn a_spent_allowance_or_a_disabled_repository_is_not_blamed_on_the_proxy_or_the_licence() {
+    for (status, header, value, words) in [
+        (402, "x-error-code", "EgressLimitReached", ["402", "allowance is spent"]),
+        (403, "x-error-message", "Access to this resource is disabled.", ["repository is disabled", "by its path"]),
+    ] {
+        let hub = Hub::with(move |_, _| Answer::new(status).header(header, value));
+        hub.pull(KLEIN).assert_fails(&words);
+        assert_eq!(hub.front.requests().len(), 1);
+    }
+}
+
+/// Like `huggingface_hub`, it adds a second to the rounded end of a window.
 #[test]
 fn a_rate_limit_is_waited_out_for_as_long_as_the_hub_asks() {
-    for (header, value) in [("retry-after", "1"), ("ratelimit", "\"resolvers\";r=0;t=1")] {
+    for (header, value) in [("retry-after", "1"), ("ratelimit", "\"resolvers\";r=0;t=0")] {
         let hub = Hub::with(move |request, usual| match (request.method.as_str(), request.repeat) {
             ("GET", 0) if request.resolves(VAE) => Answer::new(429).header(header, value),
             _ => usual,
@@ -127,12 +141,16 @@ fn a_malformed_endpoint_or_token_is_refused_without_being_shown() {
 fn the_proxy_variables_are_obeyed() {
     let (endpoint, proxy) = (Server::start(None, directly), Server::start(None, directly));
     let pull = || online(Run::of(&["pull", KLEIN]), &endpoint).env("http_proxy", &proxy.url);
-    pull().env("no_proxy", "127.0.0.1").run().succeeded();
+    pull().env("no_proxy", "localhost, 127.0.0.1").run().succeeded();
+    online(Run::of(&["pull", KLEIN]), &endpoint).env("HTTPS_PROXY", &proxy.url).run().succeeded();
     assert!(proxy.requests().is_empty());
 
     let asked = endpoint.requests().len();
     pull().run().succeeded();
     assert_eq!(format!("http://{}", proxy.requests()[0].path), endpoint.url);
+    let outcome = pull().env("http_proxy", proxy.url.replace("http://", "htp://me:secret@")).run();
+    outcome.assert_error(2, &["http_proxy"]);
+    assert!(!outcome.stderr.contains("secret"), "{outcome}");
     assert_eq!(endpoint.requests().len(), asked);
 }
 

@@ -12,8 +12,8 @@ pub struct Address(Uri);
 #[derive(PartialEq, Eq)]
 pub struct Origin {
     pub secure: bool,
-    host: String,
-    port: u16,
+    pub host: String,
+    pub port: u16,
 }
 
 impl Address {

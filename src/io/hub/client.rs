@@ -10,7 +10,7 @@ use ureq::{Agent, Body};
 use super::address::{Address, Origin, escape};
 use super::content::{Content, header};
 use super::failure::{BRIEF, Backoff, Failure, PATIENT};
-use super::{HubOptions, Report, Wanted};
+use super::{HubOptions, Report, Wanted, proxy};
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
@@ -118,7 +118,9 @@ impl<'a> Client<'a> {
             value.set_sensitive(true);
             request = request.header("authorization", value);
         }
-        let response = request.body(()).map_err(ureq::Error::from).and_then(|request| self.agent.run(request));
+        let proxy = proxy::choose(&origin, |name| std::env::var(name).ok())?;
+        let run = |request| self.agent.run(self.agent.configure_request(request).proxy(proxy).build());
+        let response = request.body(()).map_err(ureq::Error::from).and_then(run);
         let tries = if self.has_answered.get() { PATIENT } else { BRIEF };
         response.inspect(|_| self.has_answered.set(true)).map_err(|error| Failure::unreachable(&origin, error, tries))
     }
@@ -132,9 +134,18 @@ impl<'a> Client<'a> {
         }
         let (hub, repo) = (&self.origin, file.repo);
         let log_in = format!("put a read token from {hub}/settings/tokens in HF_TOKEN, or run `hf auth login`");
+        let by_path = format!("Look at {hub}/{repo}, and give `fluxcore run` a copy by its path");
         let gated = format!("the repository is gated: {answer}");
         match (status.as_u16(), header(response, "x-error-code"), self.token) {
+            (_, Some("EgressLimitReached"), _) => Failure::lasting(
+                format_args!("the account's download allowance is spent: {answer}"),
+                "Raise it, or try again when it has renewed",
+            ),
             (408 | 429 | 500.., ..) => Failure::busy(answer, response),
+            // The hub gives this no code.
+            _ if header(response, "x-error-message") == Some("Access to this resource is disabled.") => {
+                Failure::lasting(format_args!("the repository is disabled: {answer}"), by_path)
+            }
             (_, Some("GatedRepo"), _) | (401, ..) if origin != hub => Failure::lasting(
                 format_args!("{hub} redirects it, and {answer}"),
                 "A token never follows a redirect, so name that host in HF_ENDPOINT if it is a hub",
@@ -163,12 +174,7 @@ impl<'a> Client<'a> {
                 format_args!("the token gives no access: {answer}"),
                 format_args!("Accept any licence at {hub}/{repo}, and let the token read gated repositories"),
             ),
-            (404 | 410, ..) => Failure::lasting(
-                answer,
-                format_args!(
-                    "Its publisher may have moved it: look at {hub}/{repo}, and give `fluxcore run` a copy by its path"
-                ),
-            ),
+            (404 | 410, ..) => Failure::lasting(answer, format_args!("Its publisher may have moved it. {by_path}")),
             _ => Failure::lasting(answer, "Check HF_ENDPOINT and any proxy variables"),
         }
     }

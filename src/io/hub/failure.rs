@@ -75,12 +75,13 @@ impl Failure {
     /// A 429 or a 5xx.
     pub fn busy<B>(cause: String, response: &Response<B>) -> Self {
         let is_limited = response.status() == 429;
-        // As in `"resolvers";r=0;t=55`: no requests remain for 55 seconds.
+        // As in `"resolvers";r=0;t=55`: no requests remain for 55 seconds. That is rounded, and 0 would spend every try
+        // within the window's last second, so a second is added.
         let window = header(response, "ratelimit").filter(|_| is_limited).and_then(|limit| {
             let field = |name| limit.split([';', ',']).find_map(|field| field.trim().strip_prefix(name));
-            field("t=").filter(|_| field("r=") == Some("0"))?.parse().ok()
+            field("t=").filter(|_| field("r=") == Some("0"))?.parse::<u64>().ok()?.checked_add(1)
         });
-        let asked_pause = number(response, "retry-after").or(window).map(Duration::from_secs);
+        let asked_pause = number(response, "retry-after").max(window).map(Duration::from_secs);
         let when = match asked_pause {
             Some(pause) if pause > LONGEST_ASKED_PAUSE => format!("in {} minutes", pause.as_secs().div_ceil(60)),
             _ => "later".into(),

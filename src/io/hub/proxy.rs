@@ -1,0 +1,106 @@
+//! Which proxy carries a request. The variables mean what they do to Hugging Face's own client.
+//!
+//! ureq would read them otherwise: one proxy for both schemes, `ALL_PROXY` first, and no subdomains in `NO_PROXY`.
+
+use std::net::IpAddr;
+
+use ureq::Proxy;
+
+use super::address::Origin;
+use crate::{Error, Result};
+
+/// `lookup` gives a variable's value.
+pub fn choose(origin: &Origin, lookup: impl Fn(&str) -> Option<String>) -> Result<Option<Proxy>> {
+    // Lower case wins, even when it is empty.
+    let variable = |name: &str| {
+        let set = |name: String| lookup(&name).map(|value| (name, value));
+        set(name.to_lowercase()).or_else(|| set(name.into())).filter(|(_, value)| !value.is_empty())
+    };
+    let exempt = variable("NO_PROXY").unwrap_or_default().1.to_lowercase();
+    if exempt.split(',').any(|entry| covers(entry.trim(), origin)) {
+        return Ok(None);
+    }
+    let for_scheme = if origin.secure { "HTTPS_PROXY" } else { "HTTP_PROXY" };
+    let Some((name, value)) = variable(for_scheme).or_else(|| variable("ALL_PROXY")) else { return Ok(None) };
+    // The value may hold a password, so it is not shown.
+    let invalid = |_| Error::request(format_args!("{name} is not an address such as http://proxy:3128. Correct it"));
+    Proxy::new(value.trim()).map(Some).map_err(invalid)
+}
+
+/// Whether an entry of `NO_PROXY` exempts an origin.
+fn covers(entry: &str, origin: &Origin) -> bool {
+    let entry = entry.strip_suffix(&format!(":{}", origin.port)).unwrap_or(entry).trim_matches(['[', ']']);
+    let host = origin.host.trim_matches(['[', ']']);
+    if let Some(start) = entry.strip_suffix('*') {
+        return host.starts_with(start);
+    }
+    if let Ok(address) = host.parse() {
+        return is_in_network(address, entry).unwrap_or(false);
+    }
+    match entry.trim_start_matches('*') {
+        "" => false,
+        parent if parent.starts_with('.') => host.ends_with(parent),
+        domain => host.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
+    }
+}
+
+/// `network` is as in `10.0.0.0/8`, or one address.
+fn is_in_network(address: IpAddr, network: &str) -> Option<bool> {
+    let Some((first, length)) = network.split_once('/') else { return Some(network.parse() == Ok(address)) };
+    let shared_bits = match (address, first.parse().ok()?) {
+        (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+        _ => return None,
+    };
+    Some(shared_bits >= length.parse().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::address::Address;
+    use super::*;
+
+    /// The host of the proxy. No connection is made.
+    fn chosen(address: &str, variables: &[(&str, &str)]) -> Option<String> {
+        let lookup = |name: &str| variables.iter().find(|(known, _)| *known == name).map(|&(_, value)| value.into());
+        choose(&Address::parse(address).unwrap().origin(), lookup).unwrap().map(|proxy| proxy.host().into())
+    }
+
+    #[test]
+    fn a_scheme_takes_its_own_proxy_first_and_never_the_others_as_in_httpx() {
+        for (address, variables, expected) in [
+            ("https://hub.example", &[("ALL_PROXY", "socks5://a"), ("HTTPS_PROXY", "b:3128")][..], Some("b")),
+            ("http://hub.example", &[("ALL_PROXY", "socks5://a"), ("HTTPS_PROXY", "b:3128")], Some("a")),
+            ("https://hub.example", &[("HTTPS_PROXY", "http://a"), ("https_proxy", "http://b")], Some("b")),
+            ("https://hub.example", &[("HTTPS_PROXY", "http://a"), ("https_proxy", "")], None),
+            ("https://hub.example", &[("http_proxy", "http://a")], None),
+            ("http://hub.example", &[("https_proxy", "http://a")], None),
+        ] {
+            assert_eq!(chosen(address, variables).as_deref(), expected, "{address} {variables:?}");
+        }
+    }
+
+    #[test]
+    fn no_proxy_exempts_what_it_does_in_httpx() {
+        for (address, list, is_exempt) in [
+            ("https://hub.example", "localhost, HUB.example", true),
+            ("https://cdn.hub.example", "hub.example", true),
+            ("https://myhub.example", "hub.example", false),
+            ("https://cdn.hub.example", ".hub.example", true),
+            ("https://cdn.hub.example", "*.hub.example", true),
+            ("https://hub.example", ".hub.example,", false),
+            ("https://hub.example:8443", "hub.example:8443", true),
+            ("https://hub.example", "hub.example:8443", false),
+            ("https://hub.example", "other,*", true),
+            ("https://192.0.2.7", "192.0.2.7", true),
+            ("https://192.0.2.7", "192.0.2.6", false),
+            ("https://192.0.2.7", "192.0.2.0/29", true),
+            ("https://192.0.2.8", "192.0.2.0/29", false),
+            ("https://[::1]", "::1", true),
+            ("https://[2001:db8::1]", "2001:db8::/32", true),
+        ] {
+            let proxy = chosen(address, &[("https_proxy", "http://a"), ("NO_PROXY", list)]);
+            assert_eq!(proxy.is_none(), is_exempt, "{address} in {list}");
+        }
+    }
+}
