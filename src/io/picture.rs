@@ -39,6 +39,9 @@ impl Picture {
             return Err(Error::file(&name, "is over the limit of 512 MB for a picture. Save it smaller"));
         }
         let mut picture = Self { name, bytes: bytes.into(), size: [0; 2] };
+        if let Some(fault) = jpeg_fault(&picture.bytes) {
+            return Err(picture.damaged(fault));
+        }
         picture.size = picture.upright_size()?;
         Ok(picture)
     }
@@ -66,7 +69,6 @@ impl Picture {
 
     fn decoder(&self) -> Result<impl ImageDecoder> {
         let format = match image::guess_format(&self.bytes) {
-            Ok(ImageFormat::Jpeg) if !has_jpeg_end(&self.bytes) => return Err(self.damaged("it is cut short")),
             Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::WebP)) => format,
             other => {
                 let what = match other {
@@ -169,13 +171,22 @@ fn scale(value: u8, alpha: u8) -> u8 {
     ((u32::from(value) * u32::from(alpha) + 127) / 255) as u8
 }
 
-/// The decoder would fill what is missing with grey. Segments are skipped, since a thumbnail has an end of its own.
-fn has_jpeg_end(mut bytes: &[u8]) -> bool {
-    bytes = &bytes[2..];
-    while let [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] = *bytes {
-        bytes = bytes.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+/// What is wrong with the markers, if these are the bytes of a JPEG. The decoder would fill in the rest with grey.
+///
+/// Segments are skipped, since a thumbnail has an end of its own. In coded pixels a zero follows each 0xff, so most runs
+/// of foreign bytes show as a marker that T.81 reserves.
+fn jpeg_fault(bytes: &[u8]) -> Option<&'static str> {
+    let mut rest = bytes.strip_prefix(b"\xff\xd8")?;
+    loop {
+        let skipped = match *rest {
+            [0xff, 0xd9, ..] => return None,
+            [0xff, 0x02..=0xbf | 0xd8, ..] => return Some("it holds bytes that are no part of a JPEG"),
+            [0xff, 0xc0..=0xcf | 0xda..=0xfe, high, low, ..] => 2 + usize::from(u16::from_be_bytes([high, low])),
+            [] => return Some("it is cut short"),
+            _ => 1,
+        };
+        rest = rest.get(skipped..).unwrap_or_default();
     }
-    bytes.windows(2).any(|pair| pair == [0xff, 0xd9])
 }
 
 /// The decoder sees only the chunks before the pixels, and this one may follow them.
@@ -193,14 +204,26 @@ fn png_exif(bytes: &[u8]) -> Option<&[u8]> {
     }
 }
 
-/// `None` if the profile cannot be used, or has the primaries of sRGB. Phones save in Display P3.
+/// `None` if the profile cannot be used, or is as good as sRGB. Phones save in Display P3, and renderers in linear light.
 fn to_srgb(profile: &[u8], rgb: &[u8]) -> Option<Vec<u8>> {
     let (from, to) = (ColorProfile::new_from_slice(profile).ok()?, ColorProfile::new_srgb());
+    let is_grey = match from.color_space {
+        DataColorSpace::Rgb => false,
+        DataColorSpace::Gray if rgb.as_chunks().0.iter().all(|[r, g, b]| r == g && g == b) => true,
+        _ => return None,
+    };
+    let (layout, stride) = if is_grey { (Layout::Gray, 3) } else { (Layout::Rgb, 1) };
+    let transform = from.create_transform_8bit(layout, &to, Layout::Rgb, Default::default()).ok()?;
+    let convert = |rgb: &[u8]| {
+        let (samples, mut converted) = (Vec::from_iter(rgb.iter().copied().step_by(stride)), vec![0; rgb.len()]);
+        transform.transform(&samples, &mut converted).ok().map(|()| converted)
+    };
+
+    // There are many profiles of sRGB, each rounded in its own way.
     let primaries =
         |of: &ColorProfile| [of.red_colorant, of.green_colorant, of.blue_colorant].map(|c| [c.x, c.y, c.z]).concat();
-    let differs = primaries(&from).iter().zip(primaries(&to)).any(|(a, b)| (a - b).abs() > 0.01);
-    let transform = (differs && from.color_space == DataColorSpace::Rgb)
-        .then(|| from.create_transform_8bit(Layout::Rgb, &to, Layout::Rgb, Default::default()).ok())??;
-    let mut converted = vec![0; rgb.len()];
-    transform.transform(rgb, &mut converted).ok().map(|()| converted)
+    let same_primaries = is_grey || primaries(&from).iter().zip(primaries(&to)).all(|(a, b)| (a - b).abs() <= 0.01);
+    let greys = Vec::from_iter((0..=255).flat_map(|level| [level; 3]));
+    let same_curve = convert(&greys)?.iter().zip(&greys).all(|(a, b)| a.abs_diff(*b) <= 2);
+    if same_primaries && same_curve { None } else { convert(rgb) }
 }

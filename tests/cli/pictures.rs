@@ -68,7 +68,7 @@ impl Extra {
         encoder.write_image(picture.as_bytes(), picture.width(), picture.height(), picture.color().into()).unwrap();
     }
 
-    fn png(self, picture: RgbImage) -> Vec<u8> {
+    fn png(self, picture: impl Into<DynamicImage>) -> Vec<u8> {
         let mut file = Vec::new();
         self.write(picture, PngEncoder::new(&mut file));
         file
@@ -263,7 +263,7 @@ fn in_display_p3(mut picture: RgbImage) -> RgbImage {
     for Rgb(rgb) in picture.pixels_mut() {
         let linear = rgb.map(|value| ((f64::from(value) / 255.0 + 0.055) / 1.055).powf(2.4));
         let mixed = MATRIX.map(|row| row.iter().zip(linear).map(|(share, light)| share * light).sum::<f64>());
-        *rgb = mixed.map(|light| (255.0 * (1.055 * light.powf(1.0 / 2.4) - 0.055)).round() as u8);
+        *rgb = mixed.map(srgb_level);
     }
     picture
 }
@@ -279,6 +279,31 @@ fn display_p3_is_converted_and_srgb_is_left_alone() {
     assert_near(&read(Extra::Profile(profile).webp(wide.clone())), &expected, "P3 WebP");
     let unconverted = read(png(wide)).psnr(&expected);
     assert!(unconverted < NEAR - 5.0, "{unconverted:.1} dB without the profile");
+}
+
+/// Light from 0 to 1, on the curve of IEC 61966-2-1 above its toe.
+fn srgb_level(light: f64) -> u8 {
+    (255.0 * (1.055 * light.powf(1.0 / 2.4) - 0.055)).round() as u8
+}
+
+#[test]
+fn the_curve_of_a_grey_or_a_linear_profile_is_converted() {
+    let with_gamma = |picture: &RgbImage, gamma| {
+        let mut shown = picture.clone();
+        shown.iter_mut().for_each(|level| *level = srgb_level((f64::from(*level) / 255.0).powf(gamma)));
+        read(png(shown))
+    };
+    let grey = DynamicImage::from(GrayImage::from_fn(WIDTH, HEIGHT, |x, y| Luma([clean()[(x, y)][1]])));
+    let profile = ColorProfile::new_gray_with_gamma(1.8).encode().unwrap();
+    let (expected, unconverted) = (with_gamma(&grey.to_rgb8(), 1.8), read(png(grey.clone())));
+    assert_near(&read(Extra::Profile(profile.clone()).png(grey)), &expected, "gamma 1.8");
+    assert!(unconverted.psnr(&expected) < NEAR - 5.0);
+    // Such a profile says nothing of colours.
+    read(Extra::Profile(profile).png(clean())).assert_same_pixels(&read(png(clean())));
+
+    let (mut linear, curve) = (ColorProfile::new_srgb(), Some(moxcms::curve_from_gamma(1.0)));
+    (linear.red_trc, linear.green_trc, linear.blue_trc, linear.cicp) = (curve.clone(), curve.clone(), curve, None);
+    assert_near(&read(Extra::Profile(linear.encode().unwrap()).png(clean())), &with_gamma(&clean(), 1.0), "linear");
 }
 
 /// The clean picture in the middle of a black one.
@@ -347,6 +372,23 @@ fn a_file_that_is_cut_short_is_refused_and_not_filled_in() {
             assert_refused(&file[..length], &["damaged", "save it again"]);
         }
     }
+}
+
+/// T.81 lets any marker follow fill bytes of 0xff, and reserves the markers from 0x02 to 0xbf.
+#[test]
+fn a_jpeg_is_refused_if_its_markers_show_damage() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let noise = RgbImage::from_fn(64, 64, |_, _| Rgb([rng.u8(..), rng.u8(..), rng.u8(..)]));
+    let thumbnail = [marked_exif(1), jpeg(&quarters(8, 8), |_| ())].concat();
+    let file = jpeg(&noise, |jpeg| jpeg.add_app_segment(1, &thumbnail).unwrap());
+    let (start, end) = file.split_at(file.len() - 2000);
+
+    let filled = [&file[..2], &[0xff], &file[2..]].concat();
+    read(&filled).assert_same_pixels(&read(&file));
+    assert_refused(&filled[..start.len()], &["damaged", "cut short"]);
+    assert_refused([start, &[0xff, 0x47], end].concat(), &["damaged", "no part of a JPEG"]);
+    // A download that broke off and began again.
+    assert_refused([start, &file].concat(), &["damaged", "no part of a JPEG"]);
 }
 
 #[test]
