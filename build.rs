@@ -16,7 +16,7 @@ use std::sync::Mutex;
 use std::{env, fs, thread};
 
 use nvrtc::{Compiled, Nvrtc};
-use target::{Arch, Target};
+use target::{Arch, Release, Target};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -98,15 +98,18 @@ fn compile_all(
     headers: &[SourceFile],
     out: &Path,
 ) -> Result<Vec<String>> {
-    let mut jobs = Vec::new();
+    let (mut jobs, identity) = (Vec::new(), compiler.identity()?);
     for &target in targets {
-        if compiler.supports(target)? {
-            jobs.extend(modules.iter().filter_map(|module| Some((module, target, target.arch(&module.name)?))));
-        } else {
-            println!("cargo::warning=this CUDA toolkit cannot compile {target}, so its kernels are not embedded");
+        match compiler.check(target) {
+            Ok(()) => {
+                jobs.extend(modules.iter().filter_map(|module| Some((module, target, target.arch(&module.name)?))))
+            }
+            Err(cause) => {
+                println!("cargo::warning=the kernels for {target} are not embedded: the CUDA compiler's {cause}")
+            }
         }
     }
-    let (jobs, identity) = (Mutex::new(jobs), compiler.identity()?);
+    let jobs = Mutex::new(jobs);
     let next = || jobs.lock().ok()?.pop();
     let work = || -> Result<Vec<String>> {
         let embed = |(module, target, arch): (&SourceFile, Target, Arch)| {
@@ -148,7 +151,7 @@ fn with_includes(file: &SourceFile, headers: &[SourceFile]) -> String {
 }
 
 impl Compiler {
-    /// A compiler that the user names must work. One that is merely looked for may be absent.
+    /// A compiler that the user names must work. One that is merely looked for may be absent, or too old.
     fn find() -> Result<Option<Self>> {
         if let Some(path) = variable("FLUXCORE_NVCC") {
             return Ok(Some(Self::Nvcc(path.into())));
@@ -158,10 +161,9 @@ impl Compiler {
             return Ok(Some(Self::Nvrtc(nvrtc)));
         }
         let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).chain(["/usr/local/cuda".into()]);
-        let mut nvccs =
-            toolkits.map(|folder| Path::new(&folder).join("bin/nvcc")).chain(["nvcc".into()]).map(Self::Nvcc);
+        let nvccs = toolkits.map(|folder| Path::new(&folder).join("bin/nvcc")).chain(["nvcc".into()]).map(Self::Nvcc);
         // NVRTC comes first because, unlike nvcc, it does not depend on a host compiler that it approves of.
-        Ok(Nvrtc::find().map(Self::Nvrtc).or_else(|| nvccs.find(|nvcc| nvcc.supports(Target::ALL[0]).is_ok())))
+        Ok(Nvrtc::installed().map(Self::Nvrtc).chain(nvccs).find(|found| found.check(Target::ALL[0]).is_ok()))
     }
 
     fn identity(&self) -> Result<String> {
@@ -171,12 +173,16 @@ impl Compiler {
         }
     }
 
-    fn supports(&self, target: Target) -> Result<bool> {
+    /// Why it cannot compile the kernels for `target`, if it cannot.
+    fn check(&self, target: Target) -> Result<()> {
         match self {
-            Self::Nvrtc(nvrtc) => Ok(nvrtc.supports(target)?),
+            Self::Nvrtc(nvrtc) => Ok(nvrtc.check(target)?),
             Self::Nvcc(nvcc) => {
+                let (major, minor) = nvcc_release(&self.identity()?).ok_or("version cannot be read")?;
+                target.check_compiler((major, minor))?;
                 let listing = run_nvcc(Command::new(nvcc).arg("--list-gpu-code"))?;
-                Ok(listing.lines().any(|line| line.trim() == target.to_string()))
+                let known = listing.lines().any(|line| line.trim() == target.to_string());
+                Ok(known.then_some(()).ok_or(format!("version {major}.{minor} does not know {target}"))?)
             }
         }
     }
@@ -195,6 +201,12 @@ impl Compiler {
             }
         }
     }
+}
+
+/// From "Cuda compilation tools, release 12.9, V12.9.86".
+fn nvcc_release(banner: &str) -> Option<Release> {
+    let (major, minor) = banner.split_once("release ")?.1.split_once(',')?.0.split_once('.')?;
+    Some((major.parse().ok()?, minor.parse().ok()?))
 }
 
 /// Returns all that it printed.

@@ -53,13 +53,15 @@ pub fn cache_file(cache_dir: &Path, module: Source, target: Target, arch: Arch) 
 /// Compiles modules on first use and keeps the results on disk.
 pub(super) struct Jit<'a> {
     target: Target,
+    /// The driver's major version of CUDA. It loads no code from a later one.
+    driver: i32,
     options: &'a CompilerOptions,
     nvrtc: OnceLock<Result<Nvrtc>>,
 }
 
 impl<'a> Jit<'a> {
-    pub fn new(target: Target, options: &'a CompilerOptions) -> Self {
-        Self { target, options, nvrtc: OnceLock::new() }
+    pub fn new(target: Target, driver: i32, options: &'a CompilerOptions) -> Self {
+        Self { target, driver, options, nvrtc: OnceLock::new() }
     }
 
     /// The cached cubin, if it is whole. A file is the cubin followed by its SHA-256.
@@ -87,14 +89,9 @@ impl<'a> Jit<'a> {
 
     fn load_nvrtc(&self) -> Result<Nvrtc> {
         let home = self.options.cache_dir.as_ref().map(|folder| folder.join("nvrtc"));
-        let usable = |nvrtc: Nvrtc| match nvrtc.supports(self.target)? {
-            true => Ok(nvrtc),
-            false => Err("the one installed is too old".to_owned()),
-        };
-        let installed = || {
-            let found = home.as_deref().and_then(|home| Nvrtc::at(home).ok()).or_else(Nvrtc::find);
-            found.ok_or_else(|| "none is installed".to_owned()).and_then(usable)
-        };
+        let usable = |nvrtc| self.usable(nvrtc);
+        let installed =
+            || self.first_usable(home.iter().filter_map(|home| Nvrtc::at(home).ok()).chain(Nvrtc::installed()));
         let found = match (&self.options.nvrtc, &home) {
             (Some(path), _) => Nvrtc::at(path).and_then(usable),
             (None, Some(home)) if self.options.fetch => installed().or_else(|_| fetch(home).and_then(usable)),
@@ -114,6 +111,25 @@ impl<'a> Jit<'a> {
         log::info!("compiling kernels for {}; later runs take them from the cache", self.target);
         Ok(nvrtc)
     }
+
+    fn usable(&self, nvrtc: Nvrtc) -> Result<Nvrtc, String> {
+        let (major, minor) = nvrtc.version()?;
+        if major > self.driver {
+            return Err(format!("version {major}.{minor} is too new for a driver of CUDA {}", self.driver));
+        }
+        nvrtc.check(self.target).map(|()| nvrtc)
+    }
+
+    fn first_usable(&self, candidates: impl Iterator<Item = Nvrtc>) -> Result<Nvrtc, String> {
+        let mut obstacle = "none is installed".to_owned();
+        for nvrtc in candidates {
+            match self.usable(nvrtc) {
+                Ok(nvrtc) => return Ok(nvrtc),
+                Err(cause) => obstacle = cause,
+            }
+        }
+        Err(obstacle)
+    }
 }
 
 /// Runs the script that the tests and release builds also use. What it has to say goes straight to stderr.
@@ -122,6 +138,48 @@ fn fetch(folder: &Path) -> Result<Nvrtc, String> {
     shell.args(["-c", include_str!("../../../scripts/fetch-nvrtc"), "fetch-nvrtc"]).arg(folder);
     match shell.stdin(Stdio::null()).stdout(Stdio::null()).status() {
         Ok(status) if status.success() => Nvrtc::at(folder),
-        _ => Err("none is installed, and fetching it failed".to_owned()),
+        _ => Err("none that will do is installed, and fetching one failed".to_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::cuda::target::Release;
+
+    /// A library that says it is this version of NVRTC, and that it knows sm_89 and sm_90.
+    fn stand_in(folder: &Path, (major, minor): Release) -> Nvrtc {
+        let [source, library] = ["c", "so"].map(|kind| folder.join(format!("{major}.{minor}.{kind}")));
+        let text = format!(
+            "int nvrtcVersion(int* major, int* minor) {{ *major = {major}; *minor = {minor}; return 0; }}
+            int nvrtcGetNumSupportedArchs(int* count) {{ *count = 2; return 0; }}
+            int nvrtcGetSupportedArchs(int* list) {{ list[0] = 89; list[1] = 90; return 0; }}"
+        );
+        fs::write(&source, text).unwrap();
+        assert!(
+            Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status().unwrap().success()
+        );
+        Nvrtc::at(&library).unwrap()
+    }
+
+    fn choice(card: u32, driver: i32, installed: &[Release]) -> Result<Release, String> {
+        let (folder, options) = (tempfile::tempdir().unwrap(), CompilerOptions::default());
+        let candidates = installed.iter().map(|&release| stand_in(folder.path(), release));
+        Jit::new(Target(card), driver, &options).first_usable(candidates)?.version()
+    }
+
+    #[test]
+    fn a_compiler_that_lists_the_card_but_is_too_old_for_its_kernels_is_passed_over() {
+        assert_eq!(choice(89, 12, &[(12, 2), (12, 4)]), Ok((12, 4)));
+        assert_eq!(choice(90, 12, &[(12, 4), (12, 8)]), Ok((12, 8)));
+        assert_eq!(choice(89, 12, &[(11, 8)]), Err("version 11.8 is older than 12.4".into()));
+        assert_eq!(choice(120, 12, &[(12, 8)]), Err("version 12.8 does not know sm_120".into()));
+    }
+
+    #[test]
+    fn a_compiler_of_a_later_major_version_than_the_driver_is_passed_over() {
+        assert_eq!(choice(89, 12, &[(13, 0), (12, 9)]), Ok((12, 9)));
+        assert_eq!(choice(89, 13, &[(13, 5), (12, 9)]), Ok((13, 5)));
+        assert_eq!(choice(89, 12, &[(13, 0)]), Err("version 13.0 is too new for a driver of CUDA 12".into()));
     }
 }

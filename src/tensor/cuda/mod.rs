@@ -101,7 +101,7 @@ impl Gpu {
     /// Creates a context and loads the kernels, compiling any that are missing. No native kernel is selected yet.
     pub fn open(&self, options: &CompilerOptions) -> Result<Cuda> {
         let context = Context::new(&self.card)?;
-        let jit = Jit::new(self.target, options);
+        let jit = Jit::new(self.target, self.card.cuda_major, options);
         let wanted = cubins::modules().par_iter().filter_map(|&source| Some((source, self.capability.arch(source.0)?)));
         let modules = wanted.map(|(source, arch)| {
             let embedded = (cubins::embedded().iter())

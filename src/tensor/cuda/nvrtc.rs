@@ -9,7 +9,7 @@ use std::{env, fs, ptr};
 
 use libloading::Library;
 
-use super::target::{Arch, Target};
+use super::target::{Arch, Release, Target};
 
 /// CUDA 12 first, because its cubins run on the drivers of both 12 and 13.
 const LIBRARY_NAMES: [&str; 3] = ["libnvrtc.so.12", "libnvrtc.so.13", "libnvrtc.so"];
@@ -36,13 +36,13 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// Looks on the loader's path, then in the usual places for a toolkit.
-    pub fn find() -> Option<Self> {
+    /// Those on the loader's path, then those in the usual places for a toolkit. Each is loaded when it is reached.
+    pub fn installed() -> impl Iterator<Item = Self> {
         let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-        let mut toolkits = toolkits.chain(["/usr/local/cuda".into(), "/opt/cuda".into()]);
+        let toolkits = toolkits.chain(["/usr/local/cuda".into(), "/opt/cuda".into()]);
         (LIBRARY_NAMES.iter())
-            .find_map(|name| Some(Self { library: open(Path::new(name)).ok()?, _builtins: None }))
-            .or_else(|| toolkits.find_map(|folder| Self::at(&folder).ok()))
+            .filter_map(|name| Some(Self { library: open(Path::new(name)).ok()?, _builtins: None }))
+            .chain(toolkits.filter_map(|folder| Self::at(&folder).ok()))
     }
 
     /// Loads the library at `path`, or under it if it is a folder.
@@ -58,7 +58,7 @@ impl Nvrtc {
         Ok(Self { library: open(&file)?, _builtins: builtins })
     }
 
-    pub fn version(&self) -> Result<(c_int, c_int), String> {
+    pub fn version(&self) -> Result<Release, String> {
         type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the signature is that of nvrtc.h.
@@ -66,16 +66,18 @@ impl Nvrtc {
         Ok((major, minor))
     }
 
-    /// Whether this version knows `target`. sm_100 and sm_120 need 12.8.
-    pub fn supports(&self, target: Target) -> Result<bool, String> {
-        let mut count = 0;
+    /// Why it cannot compile the kernels for `target`, if it cannot.
+    pub fn check(&self, target: Target) -> Result<(), String> {
+        let ((major, minor), mut count) = (self.version()?, 0);
+        target.check_compiler((major, minor))?;
         // SAFETY: the signatures are those of nvrtc.h, and the list is as long as the library asked for.
-        unsafe {
+        let known = unsafe {
             self.function::<unsafe extern "C" fn(*mut c_int) -> c_int>("nvrtcGetNumSupportedArchs")?(&mut count);
             let mut list = vec![0; count as usize];
             self.function::<unsafe extern "C" fn(*mut c_int) -> c_int>("nvrtcGetSupportedArchs")?(list.as_mut_ptr());
-            Ok(list.contains(&(target.0 as c_int)))
-        }
+            list.contains(&(target.0 as c_int))
+        };
+        known.then_some(()).ok_or_else(|| format!("version {major}.{minor} does not know {target}"))
     }
 
     pub fn compile(&self, (name, text): Source, headers: &[Source], arch: Arch) -> Result<Compiled, String> {

@@ -15,6 +15,12 @@ const RESTRICTED: &[(&str, &[Arch])] = &[
     ("quantise_fp8.cu", &[Portable(89), Portable(90), Portable(100), Portable(120)]),
 ];
 
+/// Orin and Thor, which run no machine code but their own.
+const TEGRA: [u32; 2] = [87, 101];
+
+/// The major and minor version of a CUDA compiler.
+pub type Release = (i32, i32);
+
 /// A kind of card, by its compute capability.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target(pub u32);
@@ -40,8 +46,20 @@ impl Target {
 
     pub fn runs(self, arch: Arch) -> bool {
         match arch {
-            Portable(version) => version / 10 == self.0 / 10 && version <= self.0,
-            Specific(version) => version == self.0,
+            Portable(version) if !TEGRA.contains(&self.0) => version / 10 == self.0 / 10 && version <= self.0,
+            Portable(version) | Specific(version) => version == self.0,
+        }
+    }
+
+    /// Why a compiler cannot make this target's kernels, even if it lists the target.
+    ///
+    /// The FP8 MMA of sm_89 came with 12.4, and 12.0 can crash. Under 12.4 the attention of sm_90 spills, and its
+    /// MMAs are serialised.
+    pub fn check_compiler(self, (major, minor): Release) -> Result<(), String> {
+        let oldest = if self.0 < 90 { (12, 4) } else { (12, 8) };
+        match (major, minor) >= oldest {
+            true => Ok(()),
+            false => Err(format!("version {major}.{minor} is older than {}.{}", oldest.0, oldest.1)),
         }
     }
 }
@@ -76,11 +94,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_later_minor_version_runs_portable_modules_but_not_specific_ones() {
-        let arches = |module| [80, 86, 87, 89, 103, 120, 121].map(|card| Target(card).arch(module));
+    fn a_later_minor_version_runs_portable_modules_unless_it_is_a_tegra_but_not_specific_ones() {
+        let arches = |module| [80, 86, 87, 89, 101, 103, 120, 121].map(|card| Target(card).arch(module));
         let names = |module| arches(module).map(|arch| arch.map_or("-".into(), |arch| arch.to_string())).join(" ");
-        assert_eq!(names("gemm.cu"), "- sm_86 sm_86 sm_89 sm_100 sm_120 sm_120");
-        assert_eq!(names("gemm_fp8.cu"), "- - - sm_89 - sm_120a -");
-        assert_eq!(names("gemm_sm100.cu"), "- - - - - - -");
+        assert_eq!(names("gemm.cu"), "- sm_86 - sm_89 - sm_100 sm_120 sm_120");
+        assert_eq!(names("gemm_fp8.cu"), "- - - sm_89 - - sm_120a -");
+        assert_eq!(names("gemm_sm100.cu"), "- - - - - - - -");
     }
 }

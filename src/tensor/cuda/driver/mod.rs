@@ -95,6 +95,8 @@ pub struct Card {
     pub multiprocessors: usize,
     /// The version of CUDA that its driver offers, and the driver's own where the kernel gives it.
     pub driver: String,
+    /// The major part of the former.
+    pub cuda_major: i32,
 }
 
 impl Card {
@@ -116,6 +118,7 @@ impl Card {
         Ok(Self {
             device,
             ordinal,
+            cuda_major: version / 1000,
             driver: format!("CUDA {}.{} {release}", version / 1000, version % 1000 / 10).trim().into(),
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
             capability: (
