@@ -95,8 +95,10 @@ impl Adapters {
     pub fn add_difference(&mut self, matrix: &HostTensor, placed: Placed<Difference>) {
         let identity = self.hold(matrix);
         let patches = self.differences.entry(identity).or_default();
-        // A gain was worked out for the base weight, so it must not scale what other adapters add.
-        patches.insert(if placed.change.gain.is_some() { 0 } else { patches.len() }, placed);
+        // A gain was worked out for the base weight, so it must not scale what other adapters add. Those that
+        // have one keep their order, as in PEFT.
+        let gained = patches.partition_point(|patch| patch.change.gain.is_some());
+        patches.insert(if placed.change.gain.is_some() { gained } else { patches.len() }, placed);
     }
 
     /// Adds `scale * change` to the columns of `vector` from `first` on.

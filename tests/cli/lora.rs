@@ -333,6 +333,19 @@ fn ai_toolkits_dora_has_pefts_magnitudes_under_a_name_of_its_own() {
     KLEIN.check_once(&[(TRANSFORMER, &network)], &adapter);
 }
 
+#[test]
+fn two_doras_on_a_layer_apply_in_the_order_given_as_in_pefts_forward_pass() {
+    let base = KLEIN_4B.transformer.bfl();
+    let [a, b] =
+        [(Norms::Rows, KOHYA), (Norms::Peft, PEFT)].map(|(norms, names)| Adapter::new(&base, Dora(norms), names));
+    let mut network = base.clone();
+    [&a, &b].into_iter().for_each(|adapter| adapter.merge_after(Some(&base), &mut network, 1.0));
+    let expected = Run::quick().file(TRANSFORMER, "merged.safetensors", safetensors(&network)).render();
+    assert_draws(with(Run::quick(), &[(&a, 1.0), (&b, 1.0)]), &expected);
+    let swapped = with(Run::quick(), &[(&b, 1.0), (&a, 1.0)]).render().psnr(&expected);
+    assert!(swapped < PASS_MARK, "the order hardly shows: {swapped:.1} dB");
+}
+
 /// Four kinds on the same layers. The DoRA comes first, because its norms are those of the base weights.
 fn four_kinds(network: &Checkpoint) -> [Adapter; 4] {
     [(Dora(Norms::Rows), KOHYA), (Lora, ONETRAINER_BFL), (Lokr([false, true]), COMFYUI), (Loha, KOHYA)]

@@ -190,13 +190,21 @@ impl Adapter {
 
     /// Makes those of its changes that are to this network.
     pub fn merge_into(&self, network: &mut Checkpoint, strength: f32) {
+        self.merge_after(None, network, strength);
+    }
+
+    /// With `base`, a DoRA takes its norms from that, whatever has been merged into the network since.
+    pub fn merge_after(&self, base: Option<&Checkpoint>, network: &mut Checkpoint, strength: f32) {
         for Change { tensor, first, delta, magnitudes } in &self.changes {
+            let base = base.and_then(|base| base.get(tensor)).map(floats);
             let Some(tensor) = network.get_mut(tensor) else { continue };
             let (mut values, cols) = (floats(tensor), *tensor.shape.last().unwrap());
             let covered = *first..first + delta.len();
-            let mut adapted = Vec::from_iter(values[covered.clone()].iter().zip(delta).map(|(w, d)| w + d));
+            let changed =
+                |values: &[f32]| Vec::from_iter(values[covered.clone()].iter().zip(delta).map(|(w, d)| w + d));
+            let mut adapted = changed(&values);
             if let Some((norms, magnitudes)) = magnitudes {
-                let lengths = norms.of(&adapted, cols);
+                let lengths = norms.of(&changed(base.as_ref().unwrap_or(&values)), cols);
                 for (index, x) in adapted.iter_mut().enumerate() {
                     *x *= magnitudes[norms.owner(index, cols)] / lengths[norms.owner(index, cols)];
                 }
