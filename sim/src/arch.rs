@@ -77,12 +77,15 @@ pub struct Device {
     pub stolen_vram: u64,
     /// Work that a stream waits for runs before that stream's own earlier work, and not after it.
     pub awaited_first: bool,
+    /// Its tensor cores drop bits as they sum, where a real card's do.
+    pub truncates: bool,
 }
 
 impl Device {
     /// The architecture's typical card, with 24 GB.
     pub fn typical(arch: &'static Arch) -> Self {
-        Self { arch, vram: 24_000_000_000, multiprocessors: arch.multiprocessors, stolen_vram: 0, awaited_first: false }
+        let multiprocessors = arch.multiprocessors;
+        Self { arch, vram: 24_000_000_000, multiprocessors, stolen_vram: 0, awaited_first: false, truncates: false }
     }
 }
 

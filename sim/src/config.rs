@@ -47,6 +47,7 @@ impl Config {
         let vram = number("SIMGPU_VRAM", "a size such as 24GB or 24GiB", &parse_size)?;
         let stolen_vram = number("SIMGPU_STOLEN_VRAM", "a size such as 2GB", &parse_size)?.unwrap_or(0);
         let awaited_first = number("SIMGPU_AWAITED_FIRST", "0 or 1", &within(0, 1))? == Some(1);
+        let truncates = number("SIMGPU_TRUNCATE", "0 or 1", &within(0, 1))? == Some(1);
         let multiprocessors = number("SIMGPU_SMS", "a number from 1 to 4096", &within(1, 4096))?;
         let count = match arches.len() {
             1 => number("SIMGPU_DEVICES", "a number from 0 to 64", &within(0, MAX_DEVICES as u64))?,
@@ -60,6 +61,7 @@ impl Config {
                 vram: vram.unwrap_or(typical.vram),
                 multiprocessors: multiprocessors.map_or(typical.multiprocessors, |n| n as u32),
                 stolen_vram,
+                truncates,
                 awaited_first,
             }
         });

@@ -52,7 +52,7 @@ impl Format {
 
     /// The exponent of the smallest normal number.
     #[inline(always)]
-    const fn min_exponent(self) -> i32 {
+    pub(crate) const fn min_exponent(self) -> i32 {
         2 - (1 << (self.exponent_bits - 1))
     }
 

@@ -59,6 +59,18 @@ fn offsets_past_32_bits_are_right_on_every_target() {
     }
 }
 
+/// Ada's tensor cores keep the fewest bits, and Hopper's as few in FP8.
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
+fn the_tolerances_allow_for_what_real_tensor_cores_drop() {
+    for (arch, filter) in [("sm_89", ""), ("sm_90", "FP8")] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_fluxcore"));
+        command.args(["verify", "--rounds", "1", filter]).env("SIMGPU_ARCH", arch).env("SIMGPU_TRUNCATE", "1");
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+    }
+}
+
 #[test]
 #[ignore = "needs a CUDA compiler at build time: run scripts/test"]
 fn no_kernel_spills_or_has_a_stack_and_each_has_a_ragged_case() {

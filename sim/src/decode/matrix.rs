@@ -36,6 +36,22 @@ impl Mma {
         }
         machine.counters.mma += 1;
     }
+
+    /// The same, unless the card truncates its sums.
+    #[inline(always)]
+    fn run_floats(
+        &self,
+        machine: &mut Machine,
+        formats: [Format; 2],
+        product: impl Fn([&Fragment; 4], [&Fragment; 2], [&Fragment; 4]) -> [Fragment; 4],
+    ) {
+        let Some(adder) = machine.adder(formats) else { return self.run(machine, product) };
+        self.run(
+            machine,
+            #[inline(always)]
+            |a, b, c| adder.multiply(formats, a, b, c),
+        );
+    }
 }
 
 /// The operands `scale-data, {byte-id, thread-id}` of A or B.
@@ -117,7 +133,7 @@ impl<'a> Decoder<'a> {
         self.emit(
             #[inline(always)]
             move |machine| {
-                mma.run(machine, product);
+                mma.run_floats(machine, [Format::BF16; 2], product);
                 Ok(())
             },
         );
@@ -130,8 +146,9 @@ impl<'a> Decoder<'a> {
         self.emit(
             #[inline(always)]
             move |machine| {
-                mma.run(
+                mma.run_floats(
                     machine,
+                    formats,
                     #[inline(always)]
                     |a, b, c| tensor_core::multiply_fp8(a, b, c, formats, bf16),
                 );

@@ -246,6 +246,7 @@ impl Context {
             // Hardware hands them out in eights.
             registers: registers.map(|count| count.next_multiple_of(8)),
             rules: self.rules,
+            truncates: self.device.truncates,
             parameters: &call.parameters,
             constants: &module.constants,
             memory: &self.memory,

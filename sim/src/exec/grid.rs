@@ -40,6 +40,8 @@ pub struct Launch<'a> {
     /// What each thread starts with, if that is known.
     pub registers: Option<u32>,
     pub rules: Rules,
+    /// Whether tensor cores sum as the card's do.
+    pub truncates: bool,
     pub parameters: &'a [u8],
     pub constants: &'a [u8],
     pub memory: &'a GlobalMemory,

@@ -32,6 +32,7 @@ pub mod tensor_core;
 mod tensor_map;
 mod tensor_memory;
 mod tensor_mma;
+mod truncation;
 mod warp;
 mod wgmma;
 

@@ -6,6 +6,7 @@
 use super::columns::{self, Column};
 use super::operand::Form;
 use super::tensor_core::whole_number;
+use super::truncation::Adder;
 use crate::minifloat::Format;
 
 pub const PANEL_ROWS: usize = 8;
@@ -34,9 +35,10 @@ impl Element {
 }
 
 /// What becomes of the sums.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Accumulation {
     Float,
+    Truncating(Adder),
     Wrapping,
     Saturating,
 }
@@ -126,8 +128,10 @@ impl Slab {
     /// Adds the product of this slab and the columns of B in `panel`.
     #[inline(always)]
     pub fn multiply(&self, panel: &Panel, accumulation: Accumulation, sums: &mut Sums) {
-        if accumulation == Accumulation::Float {
-            return self.add_products(panel, sums);
+        match accumulation {
+            Accumulation::Float => return self.add_products(panel, sums),
+            Accumulation::Truncating(adder) => return self.add_groups(panel, adder, sums),
+            Accumulation::Wrapping | Accumulation::Saturating => {}
         }
         let mut totals = Sums::default();
         self.add_products(panel, &mut totals);
@@ -138,6 +142,16 @@ impl Slab {
                 Accumulation::Saturating => (*sum as i32).saturating_add(total as i32) as u32,
                 _ => sum.wrapping_add(total),
             };
+        }
+    }
+
+    #[inline(always)]
+    fn add_groups(&self, panel: &Panel, adder: Adder, sums: &mut Sums) {
+        let (n_step, k_step) = if panel.mn_major { (1, PANEL_ROWS) } else { (panel.depth, 1) };
+        for (n, sums) in sums.iter_mut().enumerate() {
+            for first in (0..panel.depth).step_by(adder.group) {
+                adder.add(&self.0[first..][..adder.group], |k| panel.values[n * n_step + (first + k) * k_step], sums);
+            }
         }
     }
 

@@ -9,7 +9,7 @@
 //! ```
 //!
 //! Products are added to C in ascending k with one FP32 rounding each. Real tensor cores add several at once and
-//! truncate, so their last bits differ.
+//! truncate, as [`super::truncation`] does.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;

@@ -133,6 +133,7 @@ impl Machine<'_> {
                 }
             }
 
+            let accumulation = self.accumulation(product.accumulation, product.forms);
             let (mut packed, mut panel) = ([Packed::EMPTY; MAX_PANELS], Panel::default());
             let packed = &mut packed[..product.n / PANEL_ROWS];
             for (rank, share) in issue.ranks.clone().zip(packed.chunks_mut(product.n / PANEL_ROWS / issue.ranks.len()))
@@ -148,7 +149,7 @@ impl Machine<'_> {
                         if !keeps_d {
                             *sums = Sums::default();
                         }
-                        slab.multiply(&panel, product.accumulation, sums);
+                        slab.multiply(&panel, accumulation, sums);
                     }
                 }
             }

@@ -34,7 +34,7 @@ impl Machine<'_> {
         let ticket = self.clock.ticket(Queue::Wgmma);
         let (b, keeps_d) = (self.matrix(op.b, op.forms[1])?, self.uniform(op.keeps_d)? != 0);
         self.lend(&op.d_slots, Role::Accumulator(2 * op.d.len() as u16), ticket)?;
-        let mut slab = Slab::default();
+        let (mut slab, accumulation) = (Slab::default(), self.accumulation(op.accumulation, op.forms));
         let a = match &op.a {
             Multiplicand::Descriptor(descriptor) => Some(self.matrix(*descriptor, op.forms[0])?),
             Multiplicand::Fragment(a, slots) => {
@@ -59,7 +59,7 @@ impl Machine<'_> {
         for (packed, d) in packed.iter().zip(op.d.as_chunks().0) {
             panel.fill(packed, op.forms[1]);
             let mut sums = if keeps_d { columns_of(&self.registers, d) } else { Sums::default() };
-            slab.multiply(&panel, op.accumulation, &mut sums);
+            slab.multiply(&panel, accumulation, &mut sums);
             write_fragment(&mut self.registers, d, &sums);
         }
         self.status.wgmmas += 1;

@@ -21,5 +21,6 @@ mod sampling;
 mod streams;
 mod tcgen05;
 mod tma;
+mod truncation;
 mod warps;
 mod wgmma;
