@@ -221,6 +221,14 @@ pub struct RunArgs {
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub batch: u32,
 
+    /// The GPUs that may be used, as in 1,2; the lowest renders, unless --device names one
+    #[arg(long, value_name = "LIST", help_heading = "Device")]
+    pub gpus: Option<String>,
+
+    /// mold's flags for what fluxcore always does
+    #[arg(long, hide = true, alias = "no-expand", overrides_with = "local")]
+    pub local: bool,
+
     #[command(flatten)]
     pub output: OutputArgs,
 
@@ -416,6 +424,6 @@ pub enum Format {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Place {
     Cpu,
-    #[value(alias = "auto")]
+    #[value(alias = "auto", alias = "gpu:0")]
     Gpu,
 }

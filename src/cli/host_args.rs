@@ -139,13 +139,7 @@ impl HostArgs {
             format: if self.format == Format::Jpeg { ImageFormat::Jpeg } else { ImageFormat::Png },
             has_metadata: !self.no_metadata && !variables::mold_disables_metadata(),
         };
-        let list = self.gpus.filter(|list| !list.eq_ignore_ascii_case("all"));
-        Ok(Host {
-            engine: Engine::new(options),
-            defaults,
-            gpus: list.as_deref().map(ordinals).transpose()?,
-            is_any_gpu,
-        })
+        Ok(Host { engine: Engine::new(options), defaults, gpus: ordinals(self.gpus.as_deref())?, is_any_gpu })
     }
 }
 
@@ -162,11 +156,13 @@ impl Host {
     }
 }
 
-fn ordinals(list: &str) -> Result<Vec<usize>> {
+/// Those of `--gpus`, in ascending order. `None` is all.
+pub fn ordinals(list: Option<&str>) -> Result<Option<Vec<usize>>> {
+    let Some(list) = list.filter(|list| !list.eq_ignore_ascii_case("all")) else { return Ok(None) };
     let parsed =
         list.split(',').map(|ordinal| ordinal.trim().parse()).collect::<Result<std::collections::BTreeSet<_>, _>>();
     parsed
-        .map(Vec::from_iter)
+        .map(|ordinals| Some(Vec::from_iter(ordinals)))
         .map_err(|_| Error::request(format_args!("--gpus {list}: expected numbers, as in 0,2, or all")))
 }
 

@@ -1,21 +1,18 @@
 //! `fluxcore completions` and `fluxcore man`, both made from the flags' own definitions.
 
-use std::io::{self, Write};
 use std::path::Path;
 
 use clap_complete::Shell;
 
 use super::args::Cli;
-use super::variables;
+use super::{console, variables};
 use crate::{Error, ErrorKind, Result};
 
 pub fn completions(shell: Shell) -> Result<()> {
     // The generator panics if a write fails, so it writes to memory.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut variables::command::<Cli>(), env!("CARGO_PKG_NAME"), &mut script);
-    io::stdout()
-        .write_all(&script)
-        .map_err(|error| Error::new(ErrorKind::Io, format_args!("cannot write stdout: {error}")))
+    console::print(String::from_utf8_lossy(&script).trim_end())
 }
 
 /// Writes a page for the command and one for each subcommand.

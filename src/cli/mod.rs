@@ -12,6 +12,7 @@ mod list;
 mod manual;
 mod memory_args;
 mod models_args;
+mod mold;
 mod output;
 mod plan;
 mod process;

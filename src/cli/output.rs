@@ -49,6 +49,10 @@ impl Output {
             for path in &paths {
                 check_writable(path, args.overwrite || is_folder)?;
             }
+            let captured = fs::read_link("/proc/self/fd/1").unwrap_or_default();
+            if captured.extension().is_some_and(|end| ["png", "jpg", "jpeg"].iter().any(|own| end == *own)) {
+                log::warn!("{} gets the image's path, and not the image. Pass -o - for that", captured.display());
+            }
             Some(paths)
         };
         let metadata = !args.no_metadata && !super::variables::mold_disables_metadata();

@@ -6,7 +6,7 @@ use crate::engine::plan::{PlanReport, Room};
 use crate::flux::demo;
 use crate::io::Ram;
 use crate::tensor::Device;
-use crate::tensor::cuda::{Machine, Native, Selection};
+use crate::tensor::cuda::{Gpu, Machine, Native, Selection};
 use crate::{ByteSize, DeviceChoice, Engine, Error, Result, Switch};
 
 pub fn plan(args: PlanArgs) -> Result<()> {
@@ -31,6 +31,7 @@ pub fn plan(args: PlanArgs) -> Result<()> {
             return Ok((Room::of_card(size, ram, &options.memory), selection));
         }
         let unknown = |error| Error::request(format_args!("give the card's size, as in --vram 24GB: {error}"));
+        Gpu::first().map_err(unknown)?;
         let gpu = engine.device().map_err(unknown)?.as_gpu().expect("one was asked for");
         Ok((Room::new(gpu.free_memory()?, gpu.name(), ram, &options.memory), gpu.selection().clone()))
     })?;

@@ -34,20 +34,33 @@ pub fn defer_termination() -> impl Fn() -> bool + Send {
     || HAS_COME.load(Ordering::Relaxed)
 }
 
+/// It must come before any thread is started.
 pub fn handle_signals() {
-    // A step on the CPU can take minutes, so Ctrl-C does not wait for one. It waits only for a file being written.
-    let stop = ctrlc::set_handler(|| {
+    exit_on_ctrl_c();
+    // SAFETY: there is no handler. A write past `ulimit -f` then fails like one to a full disk, and is cleaned up.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    explain_bus_errors();
+}
+
+/// A step on the CPU can take minutes, so Ctrl-C does not wait for one. It waits only for a file being written.
+///
+/// NVRTC replaces any handler while it compiles, so every thread blocks the signal and one waits for it.
+fn exit_on_ctrl_c() {
+    // SAFETY: all zeros is the empty set, and the pointers are to a live local.
+    let interrupt = unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigaddset(&mut set, libc::SIGINT);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+        set
+    };
+    std::thread::spawn(move || {
+        // SAFETY: the pointers are to live locals.
+        while unsafe { libc::sigwait(&interrupt, &mut 0) } != 0 {}
         let _no_partial_file = crate::io::stop_writing();
         super::console::clear();
         // SAFETY: it has no preconditions. `exit` would tear down the driver under the threads that are still using it.
         unsafe { libc::_exit(super::INTERRUPTED.into()) }
     });
-    if let Err(error) = stop {
-        log::debug!("Ctrl-C keeps its default action: {error}");
-    }
-    // SAFETY: there is no handler. A write past `ulimit -f` then fails like one to a full disk, and is cleaned up.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    explain_bus_errors();
 }
 
 /// A mapped file that is cut short, or whose disk fails, raises SIGBUS where a read would return an error.

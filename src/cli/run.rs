@@ -7,11 +7,12 @@ use std::path::Path;
 use super::args::RunArgs;
 use super::console::StageDisplay;
 use super::output::Output;
-use super::{process, pull, variables};
+use super::{host_args, mold, process, pull, variables};
 use crate::engine::is_pipeline;
 use crate::flux::catalogue::{DEFAULT_MODEL, Tag};
 use crate::flux::demo;
-use crate::{Engine, Error, Parameters, Request, Result};
+use crate::tensor::cuda::Gpu;
+use crate::{DeviceChoice, Engine, Error, Parameters, Request, Result};
 
 pub fn run(args: RunArgs) -> Result<()> {
     let (model, words) = match args.words.split_first() {
@@ -23,14 +24,22 @@ pub fn run(args: RunArgs) -> Result<()> {
             }
             _ => (first.as_str(), rest),
         },
-        _ => (args.model.as_deref().unwrap_or(DEFAULT_MODEL), &args.words[..]),
+        other => {
+            other.filter(|_| args.model.is_none()).map_or(Ok(()), |(first, _)| mold::refuse_other_model(first))?;
+            (args.model.as_deref().unwrap_or(DEFAULT_MODEL), &args.words[..])
+        }
     };
     if words.is_empty() && args.render.edit.piped() > 0 {
         return Err(Error::request("a picture is to come from stdin, so the prompt cannot. Give it after the model"));
     }
     let prompt = if words.is_empty() { read_prompt()? } else { words.join(" ") };
-    let (mut request, options) = args.render.resolve(model, &prompt)?;
+    let is_any_gpu = args.render.device.device.is_any_gpu;
+    let (mut request, mut options) = args.render.resolve(model, &prompt)?;
     request.batch = args.batch;
+    if is_any_gpu || options.device == DeviceChoice::Auto {
+        options.device = first_of(args.gpus.as_deref())?.unwrap_or(options.device);
+    }
+    mold::warn_of_host();
 
     let engine = Engine::new(options.clone());
     let (name, missing) = engine.missing(&request)?;
@@ -56,6 +65,19 @@ pub fn run(args: RunArgs) -> Result<()> {
         log::info!("{model}, {width}x{height}, seed {seed}, on {device}, after {:.3} s", process::age());
     }
     Ok(())
+}
+
+/// Of `--gpus`. The variable is often set for a whole fleet, so where it cannot apply it does not stop a render.
+fn first_of(list: Option<&str>) -> Result<Option<DeviceChoice>> {
+    let is_variable = list.is_some_and(|list| variables::source_of("gpus", list).is_some());
+    match host_args::ordinals(list) {
+        Ok(_) if is_variable && Gpu::first().is_err() => Ok(None),
+        Err(error) if is_variable => {
+            log::warn!("{error}. Its variable is ignored");
+            Ok(None)
+        }
+        listed => Ok(listed?.map(|ordinals| DeviceChoice::Cuda(ordinals[0]))),
+    }
 }
 
 /// A model that is mistyped or missing must be reported, not drawn as the first word of the prompt. A word that merely

@@ -61,7 +61,7 @@ pub fn command<T: Parser>() -> Command {
 pub fn parse<T: Parser>() -> T {
     let mut command = command::<T>();
     let parsed = command.try_get_matches_from_mut(env::args_os()).and_then(|matches| T::from_arg_matches(&matches));
-    parsed.unwrap_or_else(|error| blame_variable(error).exit())
+    parsed.unwrap_or_else(|error| super::mold::explain_flag(blame_variable(error)).exit())
 }
 
 /// clap names only the flag, even when the bad value came from its variable.

@@ -11,7 +11,8 @@ use crate::{DeviceChoice, Error, Result, Switch};
 
 pub fn verify(args: VerifyArgs) -> Result<()> {
     let filter = args.filter.unwrap_or_default();
-    let cases: Vec<_> = cases().into_iter().filter(|case| case.name.contains(&filter)).collect();
+    let cases: Vec<_> =
+        cases().into_iter().filter(|case| case.name.to_lowercase().contains(&filter.to_lowercase())).collect();
     if cases.is_empty() {
         return Err(Error::request(format_args!("no case has {filter:?} in its name. Leave it out to run them all")));
     }

@@ -44,8 +44,8 @@ fn listing(tag: Tag, part: Part) -> Listing {
     match part {
         Part::Transformer => transformer(kind, sizes, tag.tier.format),
         Part::TextEncoder => language_model(kind, sizes),
-        Part::T5 => t5(sizes),
-        Part::Clip => clip(),
+        Part::T5 => t5(sizes).in_f16(),
+        Part::Clip => clip().in_f16(),
         _ => vae(kind.family()),
     }
 }
@@ -196,6 +196,12 @@ impl Listing {
     fn layer(&mut self, layer: &str, shape: &[usize]) {
         self.weight(layer, if shape.len() == 1 { F32 } else { BF16 }, shape);
         self.0.push((format!("{layer}.bias"), vec![shape[0]], BF16));
+    }
+
+    /// As FLUX.1's encoders are published. A GPU converts such weights before each use.
+    fn in_f16(mut self) -> Self {
+        self.0.iter_mut().filter(|tensor| tensor.2 == BF16).for_each(|tensor| tensor.2 = DType::F16);
+        self
     }
 
     /// Under llama.cpp's names.

@@ -36,6 +36,7 @@ struct Foreign {
     references: Option<Vec<IgnoredAny>>,
     upscale_model: Option<IgnoredAny>,
     source_video: Option<IgnoredAny>,
+    expand: Option<bool>,
     /// These two are ours. Here they are only counted, which takes no memory.
     edit_images: Option<Vec<IgnoredAny>>,
     loras: Option<Vec<IgnoredAny>>,
@@ -51,6 +52,7 @@ impl Body {
             (has_any(foreign.references), "references", "Send the pictures as edit_images"),
             (foreign.upscale_model.is_some(), "upscale_model", "Leave it out"),
             (foreign.source_video.is_some(), "source_video", "Leave it out"),
+            (foreign.expand == Some(true), "expand", "Send the final prompt"),
         ] {
             if is_given {
                 return Err(Failure::invalid(format_args!("{field} is not supported. {instead}")));

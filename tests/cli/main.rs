@@ -35,6 +35,7 @@ mod lora_engine;
 mod lora_reports;
 mod manual;
 mod models;
+mod mold;
 mod native;
 mod on_demand;
 mod outputs;

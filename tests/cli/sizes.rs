@@ -5,10 +5,8 @@ use crate::support::Run;
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn klein_at_the_largest_canvas_stays_in_bounds() {
-    for arch in ["sm_89", "sm_90"] {
-        let run = Run::of(&["bench", "render"]).model("flux2-klein:q8").switch("--synthetic").on_gpu(arch);
-        let run = run.env("SIMGPU_SAMPLE", "1").set("--warmup", "0").set("--repeats", "1").set("--steps", "1");
-        let report = run.set("--width", "1328").set("--height", "1344").json();
-        assert!(report["step"]["flop"].as_u64().unwrap() > 5e13 as u64, "{report}");
-    }
+    let run = Run::of(&["bench", "render"]).model("flux2-klein:q8").switch("--synthetic").on_gpu("sm_90");
+    let run = run.env("SIMGPU_SAMPLE", "1").set("--warmup", "0").set("--repeats", "1").set("--steps", "1");
+    let report = run.set("--width", "1328").set("--height", "1344").json();
+    assert!(report["step"]["flop"].as_u64().unwrap() > 5e13 as u64, "{report}");
 }

@@ -68,7 +68,7 @@ impl Planner<'_> {
             [true, true] => "the text encoder and the transformer are",
         };
         let reason = match self.options.page_cache {
-            Switch::Auto => format!("the weights are {}, and {} of RAM is available", size(text + image), size(spare)),
+            Switch::Auto => format!("the weights are {}, and {} of RAM is left", size(text + image), size(spare)),
             _ => "--page-cache is off".into(),
         };
         Some(format!("{files} read past the page cache: {reason}"))

@@ -1,4 +1,5 @@
-//! Which proxy carries a request. The variables mean what they do to Hugging Face's own client.
+//! Which proxy carries a request. The variables mean what they do to Hugging Face's own client, except that a proxy
+//! for one scheme serves both if it is the only one.
 //!
 //! ureq would read them otherwise: one proxy for both schemes, `ALL_PROXY` first, and no subdomains in `NO_PROXY`.
 
@@ -20,8 +21,8 @@ pub fn choose(origin: &Origin, lookup: impl Fn(&str) -> Option<String>) -> Resul
     if exempt.split(',').any(|entry| covers(entry.trim(), origin)) {
         return Ok(None);
     }
-    let for_scheme = if origin.secure { "HTTPS_PROXY" } else { "HTTP_PROXY" };
-    let Some((name, value)) = variable(for_scheme).or_else(|| variable("ALL_PROXY")) else { return Ok(None) };
+    let [own, other] = if origin.secure { ["HTTPS_PROXY", "HTTP_PROXY"] } else { ["HTTP_PROXY", "HTTPS_PROXY"] };
+    let Some((name, value)) = [own, "ALL_PROXY", other].into_iter().find_map(variable) else { return Ok(None) };
     // The value may hold a password, so it is not shown.
     let invalid = |_| Error::request(format_args!("{name} is not an address such as http://proxy:3128. Correct it"));
     Proxy::new(value.trim()).map(Some).map_err(invalid)
@@ -67,14 +68,14 @@ mod tests {
     }
 
     #[test]
-    fn a_scheme_takes_its_own_proxy_first_and_never_the_others_as_in_httpx() {
+    fn a_scheme_takes_its_own_proxy_first_and_the_other_schemes_last() {
         for (address, variables, expected) in [
             ("https://hub.example", &[("ALL_PROXY", "socks5://a"), ("HTTPS_PROXY", "b:3128")][..], Some("b")),
             ("http://hub.example", &[("ALL_PROXY", "socks5://a"), ("HTTPS_PROXY", "b:3128")], Some("a")),
             ("https://hub.example", &[("HTTPS_PROXY", "http://a"), ("https_proxy", "http://b")], Some("b")),
             ("https://hub.example", &[("HTTPS_PROXY", "http://a"), ("https_proxy", "")], None),
-            ("https://hub.example", &[("http_proxy", "http://a")], None),
-            ("http://hub.example", &[("https_proxy", "http://a")], None),
+            ("https://hub.example", &[("http_proxy", "http://a")], Some("a")),
+            ("http://hub.example", &[("https_proxy", "http://a")], Some("a")),
         ] {
             assert_eq!(chosen(address, variables).as_deref(), expected, "{address} {variables:?}");
         }

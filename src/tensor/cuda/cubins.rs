@@ -1,6 +1,7 @@
 //! Where a module's machine code comes from: this binary, the disk cache, or NVRTC.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
@@ -136,6 +137,11 @@ impl<'a> Jit<'a> {
 fn fetch(folder: &Path) -> Result<Nvrtc, String> {
     let mut shell = Command::new("/bin/sh");
     shell.args(["-c", include_str!("../../../scripts/fetch-nvrtc"), "fetch-nvrtc"]).arg(folder);
+    // A child would inherit a blocked SIGINT, and go on downloading after Ctrl-C.
+    // SAFETY: the function is async-signal-safe, and all zeros is the empty set.
+    unsafe {
+        shell.pre_exec(|| Ok(_ = libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut())))
+    };
     match shell.stdin(Stdio::null()).stdout(Stdio::null()).status() {
         Ok(status) if status.success() => Nvrtc::at(folder),
         _ => Err("none that will do is installed, and fetching one failed".to_owned()),

@@ -40,8 +40,11 @@ fn check(function: &str, status: CUresult) -> Result<()> {
             _ => "unknown error".into(),
         }
     };
-    let kind = if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-    Err(Error::new(kind, format_args!("CUDA: {function} failed: {cause} (error {})", status as u32)))
+    let message = format!("CUDA: {function} failed: {cause} (error {})", status as u32);
+    Err(match status {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::new(ErrorKind::OutOfMemory, message),
+        _ => Error::device(message).and("Check the card with `nvidia-smi`"),
+    })
 }
 
 /// A driver handle. The driver is thread-safe, and a handle is only ever passed back to it.
@@ -71,8 +74,7 @@ pub fn device_count() -> Result<usize> {
                     "the libcuda.so found is the toolkit's stub. Take its `stubs` folder out of LD_LIBRARY_PATH",
                 ));
             }
-            status => check("cuInit", status)
-                .map_err(|error| Error::device(format_args!("{error}. Check that `nvidia-smi` works")))?,
+            status => check("cuInit", status).map_err(Error::device)?,
         }
         call!(cuDriverGetVersion(&mut version))?;
         call!(cuDeviceGetCount(&mut count))?;

@@ -1,0 +1,66 @@
+//! What someone who comes from mold may type or have set, and fluxcore does not follow. None is passed over in silence.
+
+use std::path::{Path, PathBuf};
+
+use clap::error::{ContextKind, ErrorKind};
+
+use super::variables;
+use crate::{Error, Result};
+
+const ONE_DEVICE: &str = "Only the text encoders can be placed, with --device-text-encoders";
+
+/// Each with what to do instead.
+const FLAGS: [(&str, &str); 10] = [
+    ("--host", "`run` renders in its own process. Send requests to `fluxcore serve` over HTTP"),
+    ("--preview", "Pipe `-o -` into a viewer"),
+    ("--expand", "Give the final prompt"),
+    ("--scheduler", "FLUX has one schedule, so leave it out"),
+    ("--skip-verify", "Each download is checked against the hub's own hash, so leave it out"),
+    ("--device-transformer", ONE_DEVICE),
+    ("--device-vae", ONE_DEVICE),
+    ("--device-t5", ONE_DEVICE),
+    ("--device-clip-l", ONE_DEVICE),
+    ("--device-qwen", ONE_DEVICE),
+];
+
+/// How the names of mold's other models start.
+const OTHER_MODELS: [&str; 9] = ["sd15", "sd3", "sdxl", "z-image", "qwen-image", "ltx-", "wuerstchen", "cv:", "hf:"];
+
+/// clap would suggest whichever of our flags is spelt most like it.
+pub fn explain_flag(error: clap::Error) -> clap::Error {
+    let unknown = error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
+    match FLAGS.iter().find(|(flag, _)| unknown.is_some_and(|given| given.to_string() == *flag)) {
+        Some((flag, fix)) => clap::Error::raw(error.kind(), format!("mold's {flag} is not supported. {fix}\n")),
+        None => error,
+    }
+}
+
+/// For a first word that would otherwise start the prompt.
+pub fn refuse_other_model(word: &str) -> Result<()> {
+    if word.contains(char::is_whitespace) || !OTHER_MODELS.iter().any(|start| word.starts_with(start)) {
+        return Ok(());
+    }
+    Err(Error::request(format_args!("{word:?} is one of mold's models, and not a FLUX tag"))
+        .and("Name a tag from `fluxcore list` or a file, or put the whole prompt in quotes"))
+}
+
+pub fn warn_of_host() {
+    if variables::text("MOLD_HOST").is_some() {
+        log::warn!("MOLD_HOST is set, but `run` renders on this host. Unset it, or send the request there over HTTP");
+    }
+}
+
+/// For a download that may repeat what mold has. `searched` are the folders that were looked in.
+pub fn warn_of_configured_folder(searched: &[&Path]) {
+    let in_home = |rest: &str| Some(std::env::home_dir()?.join(rest));
+    let configured = || {
+        let file = variables::text("MOLD_HOME").map(PathBuf::from).or_else(|| in_home(".mold"))?.join("config.toml");
+        let config: toml::Table = toml::from_str(&crate::io::read_text(&file).ok()?).ok()?;
+        let folder = config.get("models_dir")?.as_str()?;
+        Some((file, folder.strip_prefix("~/").map_or(Some(folder.into()), in_home)?))
+    };
+    if let Some((file, folder)) = configured().filter(|(_, folder)| !searched.contains(&folder.as_path())) {
+        let (file, folder) = (file.display(), folder.display());
+        log::warn!("{file} is not read, and keeps mold's models in {folder}. To use those, set MOLD_MODELS_DIR to it");
+    }
+}
