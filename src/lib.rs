@@ -28,6 +28,8 @@ pub mod batch;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
+pub mod files;
+#[doc(hidden)]
 pub mod flux;
 #[doc(hidden)]
 pub mod graph;

@@ -128,7 +128,7 @@ impl Folder {
         let parameters = serde_json::to_string(image.parameters()).and_then(|text| serde_json::from_str(&text)).ok();
         let (sha256, length) = (Some(format!("{:x}", Sha256::digest(bytes))), Some(bytes.len() as u64));
         let receipt = Receipt::new(unit, Outcome { sha256, bytes: length, parameters, error: None });
-        let (target, _writing) = (self.0.join(&unit.file), crate::io::writing());
+        let (target, _writing) = (self.0.join(&unit.file), crate::files::writing());
         let attempt = || {
             let (image, receipt) =
                 (self.partial(&unit.file, |file| file.write_all(bytes))?, self.partial_of(unit, &receipt)?);
@@ -148,7 +148,7 @@ impl Folder {
             Receipt::new(unit, Outcome { error: Some(error.to_string()), ..Outcome::default() }),
             self.receipt_path(unit),
         );
-        let _writing = crate::io::writing();
+        let _writing = crate::files::writing();
         let written = self.partial_of(unit, &receipt).and_then(|file| Ok(file.persist(&path).map(drop)?));
         written.map_err(|error| unwritable(&path, error))
     }
@@ -210,7 +210,7 @@ impl Folder {
 
     /// On the disk, and ready to be renamed.
     fn partial(&self, name: &str, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<NamedTempFile> {
-        let partial = crate::io::temporary(&self.partials(), &format!("{name}."))?;
+        let partial = crate::files::temporary(&self.partials(), &format!("{name}."))?;
         let mut writer = BufWriter::new(partial.as_file());
         fill(&mut writer)?;
         writer.into_inner()?.sync_data()?;

@@ -55,7 +55,7 @@ pub fn warn_of_configured_folder(searched: &[&Path]) {
     let in_home = |rest: &str| Some(std::env::home_dir()?.join(rest));
     let configured = || {
         let file = variables::text("MOLD_HOME").map(PathBuf::from).or_else(|| in_home(".mold"))?.join("config.toml");
-        let config: toml::Table = toml::from_str(&crate::io::read_text(&file).ok()?).ok()?;
+        let config: toml::Table = toml::from_str(&crate::files::read_text(&file).ok()?).ok()?;
         let folder = config.get("models_dir")?.as_str()?;
         Some((file, folder.strip_prefix("~/").map_or(Some(folder.into()), in_home)?))
     };

@@ -129,7 +129,7 @@ fn occupant(path: &Path) -> io::Result<Occupant> {
 
 fn check_writable(path: &Path, may_exist: bool) -> Result<()> {
     let refuse = |cause: String| Err(Error::request(format_args!("--output {}: {cause}", path.display())));
-    let _writing = crate::io::writing();
+    let _writing = crate::files::writing();
     let probe = match occupant(path) {
         Ok(Occupant::Special) => Ok(()),
         Ok(Occupant::Folder) => return refuse("is a folder. Choose another name".into()),
@@ -152,7 +152,7 @@ fn resolved(path: &Path) -> PathBuf {
 
 fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    crate::io::temporary(folder, ".fluxcore-")
+    crate::files::temporary(folder, ".fluxcore-")
 }
 
 /// Returns the path used. If the name was taken during the render, neither image is lost: this one gets a number.
@@ -161,7 +161,7 @@ fn save(path: &Path, bytes: &[u8], overwrite: bool) -> io::Result<PathBuf> {
     if found == Occupant::Special {
         return fs::write(path, bytes).map(|()| path.to_owned());
     }
-    let _writing = crate::io::writing();
+    let _writing = crate::files::writing();
     let replace = overwrite || found == Occupant::Placeholder;
     let target = if replace { resolved(path) } else { path.to_owned() };
     let mut file = temporary_beside(&target)?;

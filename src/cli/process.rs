@@ -56,7 +56,7 @@ fn exit_on_ctrl_c() {
     std::thread::spawn(move || {
         // SAFETY: the pointers are to live locals.
         while unsafe { libc::sigwait(&interrupt, &mut 0) } != 0 {}
-        let _no_partial_file = crate::io::stop_writing();
+        let _no_partial_file = crate::files::stop_writing();
         super::console::clear();
         // SAFETY: it has no preconditions. `exit` would tear down the driver under the threads that are still using it.
         unsafe { libc::_exit(super::INTERRUPTED.into()) }

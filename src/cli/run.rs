@@ -110,7 +110,7 @@ fn read_prompt() -> Result<String> {
             "the prompt on stdin is longer than the limit of {most} bytes. Shorten it"
         )));
     }
-    let text = crate::io::decode_text(&bytes)
+    let text = crate::files::decode_text(&bytes)
         .ok_or_else(|| Error::request("the prompt on stdin is not UTF-8. Save it as UTF-8"))?;
     Ok(text.replace("\r\n", "\n").trim().to_owned())
 }

@@ -136,7 +136,7 @@ fn hub_options() -> HubOptions {
     let cache = path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
     let home = path("HF_HOME").or(cache.map(|cache| cache.join("huggingface")));
     let in_home = |name| home.as_ref().map(|home| home.join(name));
-    let stored_token = || crate::io::read_text(&path("HF_TOKEN_PATH").or(in_home("token"))?).ok();
+    let stored_token = || crate::files::read_text(&path("HF_TOKEN_PATH").or(in_home("token"))?).ok();
     let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok()).filter(|&n| n > 0);
     let defaults = HubOptions::default();
     HubOptions {

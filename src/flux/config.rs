@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::catalogue::Part;
-use crate::io::{self, Checkpoint};
-use crate::{Error, Result};
+use crate::io::Checkpoint;
+use crate::{Error, Result, files};
 
 /// The longest prompt of any model.
 const MAX_TEXT_TOKENS: usize = 512;
@@ -85,11 +85,11 @@ pub struct Config {
 impl Config {
     /// A file that is absent has no settings.
     fn open(path: PathBuf) -> Result<Self> {
-        if path.exists() { Ok(Self { json: io::read_json(&path)?, path }) } else { Ok(Self::default()) }
+        if path.exists() { Ok(Self { json: files::read_json(&path)?, path }) } else { Ok(Self::default()) }
     }
 
     pub fn parse(path: PathBuf, text: &str) -> Result<Self> {
-        Ok(Self { json: io::parse_json(&path, text)?, path })
+        Ok(Self { json: files::parse_json(&path, text)?, path })
     }
 
     /// `key` may be nested, as `outer/inner`.

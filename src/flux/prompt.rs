@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::catalogue::Part;
-use crate::{Error, Result, io};
+use crate::{Error, Result, files};
 
 pub const CLIP_TOKENS: usize = 77;
 
@@ -119,7 +119,7 @@ impl Tokenizer {
             path.set_file_name("vocab.json");
         }
         let in_pieces = template == Template::Clip && path.ends_with("vocab.json");
-        let json = if in_pieces { assemble_clip(&path) } else { io::read_text(&path) }?;
+        let json = if in_pieces { assemble_clip(&path) } else { files::read_text(&path) }?;
         Self::parse(path, &json, template, vocabulary)
     }
 
@@ -189,7 +189,7 @@ impl Tokenizer {
 
 /// The `tokenizer.json` that a FLUX.1 pipeline lacks, from its `vocab.json` and the `merges.txt` beside it.
 fn assemble_clip(vocab_path: &Path) -> Result<String> {
-    let (vocab, merges) = (io::read_json(vocab_path)?, io::read_text(&vocab_path.with_file_name("merges.txt"))?);
+    let (vocab, merges) = (files::read_json(vocab_path)?, files::read_text(&vocab_path.with_file_name("merges.txt"))?);
     let merges = Vec::from_iter(merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")));
     let special = |token: &str| {
         json!({"id": vocab[token], "content": token, "special": true, "normalized": false, "single_word": false,

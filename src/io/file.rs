@@ -22,7 +22,7 @@ pub struct MappedFile {
 
 impl MappedFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let file = super::open(path)?;
+        let file = crate::files::open(path)?;
         let failed = |error| Error::file(path, format_args!("cannot be mapped: {error}"));
         let opened = Stamp::new(&file.metadata().map_err(failed)?);
         // SAFETY: the mapping is read-only and is only ever read as bytes. As with any mapped file, touching a part

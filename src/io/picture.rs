@@ -28,7 +28,7 @@ impl Picture {
 
     /// Reads a file, and checks its header.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::read(path.as_ref(), super::open(path.as_ref())?)
+        Self::read(path.as_ref(), crate::files::open(path.as_ref())?)
     }
 
     /// The same from any source. `name` stands for it in messages and in metadata.

@@ -17,7 +17,7 @@ pub(super) fn parse(file: &Bytes) -> Result<Contents, String> {
     }
     let start = 8 + length;
     let header = file.get(8..start).ok_or_else(|| truncated(file.len(), start))?;
-    super::text::check_json_size(header)?;
+    crate::files::check_json_size(header)?;
     let header: Metadata = serde_json::from_slice(header).map_err(|error| format!("has a damaged header: {error}"))?;
     if header.data_len() > file.len() - start {
         return Err(truncated(file.len(), start.saturating_add(header.data_len())));

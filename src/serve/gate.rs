@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use super::rate::{Limiter, RateLimit};
 use super::{Failure, Shared};
-use crate::{Error, Result, io};
+use crate::{Error, Result, files};
 
 const REQUEST_ID: &str = "x-request-id";
 const EXPOSED: &str = "x-mold-seed-used, x-mold-gpu, x-mold-request-warning, x-request-id, retry-after";
@@ -25,7 +25,7 @@ impl Keys {
     /// A key, a comma list, or `@FILE` with a key on each line.
     pub fn parse(given: &str) -> Result<Self> {
         let text = match given.strip_prefix('@') {
-            Some(path) => io::read_text(Path::new(path)).map_err(|error| error.and("Check --api-key"))?,
+            Some(path) => files::read_text(Path::new(path)).map_err(|error| error.and("Check --api-key"))?,
             None => given.replace(',', "\n"),
         };
         let is_key = |line: &&str| !(line.is_empty() || given.starts_with('@') && line.starts_with('#'));

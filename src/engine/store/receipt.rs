@@ -45,7 +45,7 @@ pub fn write(models_dir: &Path, file: &File, sha256: String, metadata: &Metadata
 
 /// Whether the file in the models folder is still the one that was downloaded. In any doubt, it is not.
 pub fn is_ours(models_dir: &Path, file: &File) -> bool {
-    let text = crate::io::read_text(&path(models_dir, file)).unwrap_or_default();
+    let text = crate::files::read_text(&path(models_dir, file)).unwrap_or_default();
     match (serde_json::from_str::<Receipt>(&text), models_dir.join(&file.path).symlink_metadata()) {
         (Ok(receipt), Ok(now)) => {
             receipt.format == FORMAT

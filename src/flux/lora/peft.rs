@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use fancy_regex::{Regex, RegexBuilder};
 use serde_json::Value;
 
-use crate::Result;
-use crate::io::{self, Checkpoint};
+use crate::io::Checkpoint;
+use crate::{Result, files};
 
 /// The file beside an adapter that may hold its alphas.
 pub const PEFT_CONFIG: &str = "adapter_config.json";
@@ -26,8 +26,8 @@ impl Settings {
     pub fn of(file: &Checkpoint) -> Result<Self> {
         let beside = file.path().with_file_name(PEFT_CONFIG);
         let config = match file.metadata("lora_adapter_metadata").and_then(Value::as_str) {
-            Some(text) => io::parse_json(file.path(), text)?,
-            None if file.path().ends_with("adapter_model.safetensors") && beside.exists() => io::read_json(&beside)?,
+            Some(text) => files::parse_json(file.path(), text)?,
+            None if file.path().ends_with("adapter_model.safetensors") && beside.exists() => files::read_json(&beside)?,
             None => Value::Null,
         };
         let tables = config.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("alpha_pattern"));

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 pub fn find(cache: &Path, repo: &str, name: &str) -> Option<PathBuf> {
     let folder = cache.join(format!("models--{}", repo.replace('/', "--")));
     let snapshots = fs::read_dir(folder.join("snapshots")).ok()?;
-    let main = crate::io::read_text(&folder.join("refs/main")).unwrap_or_default();
+    let main = crate::files::read_text(&folder.join("refs/main")).unwrap_or_default();
     let copies = snapshots.flatten().filter_map(|snapshot| {
         let path = snapshot.path().join(name);
         let blob = fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::CompilerOptions;
 use super::nvrtc::{Nvrtc, Source};
 use super::target::{Arch, Target};
-use crate::{Error, Result, io};
+use crate::{Error, Result, files};
 
 /// A module that `build.rs` compiled.
 pub struct Embedded {
@@ -77,7 +77,7 @@ impl<'a> Jit<'a> {
         let compiled = nvrtc.compile(module, HEADERS, arch).map_err(Error::device)?;
         log::debug!("{}", compiled.log);
         if let Some(file) = self.cache_file(module, arch)
-            && let Err(error) = io::replace(&file, &[&compiled.cubin, &Sha256::digest(&compiled.cubin)])
+            && let Err(error) = files::replace(&file, &[&compiled.cubin, &Sha256::digest(&compiled.cubin)])
         {
             log::warn!("cannot cache kernels in {}: {error}; choose another folder with --cache-dir", file.display());
         }

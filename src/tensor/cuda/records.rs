@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::driver::Card;
-use crate::{Error, ErrorKind, Result, io};
+use crate::{Error, ErrorKind, Result, files};
 
 /// docs/performance.md describes the files.
 const FORMAT: u32 = 1;
@@ -52,7 +52,7 @@ impl Records {
     /// Nothing depends on a record but speed, so one that cannot be read counts as empty.
     pub fn read<T: DeserializeOwned + Default>(&self, name: &str) -> T {
         let Some(path) = self.path(name).filter(|path| path.exists()) else { return T::default() };
-        let parsed = io::read_text(&path).and_then(|text| match serde_json::from_str::<File<T>>(&text) {
+        let parsed = files::read_text(&path).and_then(|text| match serde_json::from_str::<File<T>>(&text) {
             Ok(File { format: FORMAT, entries, .. }) => Ok(entries),
             Ok(File { format, .. }) => Err(Error::file(&path, format_args!("it has format {format}, not {FORMAT}"))),
             Err(error) => Err(Error::file(&path, error)),
@@ -65,7 +65,7 @@ impl Records {
         let Some(path) = self.path(name) else { return Ok(None) };
         let file = File { format: FORMAT, subject: self.subject.clone(), entries };
         let text = serde_json::to_string_pretty(&file).expect("strings and numbers") + "\n";
-        match io::replace(&path, &[text.as_bytes()]) {
+        match files::replace(&path, &[text.as_bytes()]) {
             Ok(()) => Ok(Some(path)),
             Err(error) => Err(Error::new(ErrorKind::Io, format_args!("cannot write {}: {error}", path.display()))
                 .and("Choose another folder with --cache-dir")),

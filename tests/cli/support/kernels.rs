@@ -11,6 +11,6 @@ pub fn cache_the_slow_modules(cache_dir: &Path, target: Target) {
         let source = *cubins::modules().iter().find(|source| source.0 == module.module).unwrap();
         let (file, cubin) =
             (cubins::cache_file(cache_dir, source, target, target.arch(source.0).unwrap()), module.cubin());
-        fluxcore::io::replace(&file, &[&cubin, &Sha256::digest(&cubin)]).unwrap();
+        fluxcore::files::replace(&file, &[&cubin, &Sha256::digest(&cubin)]).unwrap();
     }
 }

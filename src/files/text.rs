@@ -30,7 +30,7 @@ pub fn parse_json(path: &Path, text: &str) -> Result<serde_json::Value> {
 }
 
 /// Counts values without parsing them: each follows a comma or an opening bracket.
-pub(super) fn check_json_size(json: &[u8]) -> Result<(), String> {
+pub fn check_json_size(json: &[u8]) -> Result<(), String> {
     let (mut bytes, mut values, mut is_in_string) = (json.iter(), 0, false);
     while let Some(byte) = bytes.next() {
         match byte {
