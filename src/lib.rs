@@ -22,6 +22,7 @@
 
 mod engine;
 mod error;
+mod switch;
 
 #[doc(hidden)]
 pub mod batch;
@@ -44,11 +45,12 @@ pub mod verify;
 
 pub use engine::{
     AppliedLora, Branches, DeviceChoice, Engine, Image, ImageFormat, Images, Job, KernelOptions, Lora, MemoryOptions,
-    Options, Padding, Parameters, Progress, Request, Stage, Switch,
+    Options, Padding, Parameters, Progress, Request, Stage,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use io::Picture;
 pub use io::hub::{Download, HubOptions};
+pub use switch::Switch;
 pub use tensor::ByteSize;
 pub use tensor::cuda::{AttentionPath, ConvPath};
 pub use tensor::op::Precision;

@@ -4,13 +4,13 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
 use super::plan::RenderPlan;
-use super::{KernelOptions, Options, Switch, lock};
+use super::{KernelOptions, Options, lock};
 use crate::tensor::Device;
 use crate::tensor::cpu::Cpu;
 use crate::tensor::cuda::{Gpu, Selection};
 use crate::verify::SelfCheck;
 use crate::verify::admission::Admission;
-use crate::{Error, Result};
+use crate::{Error, Result, Switch};
 
 /// Where to render. It parses from `auto`, `cpu`, `cuda` and `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -6,7 +6,8 @@ use std::sync::{Arc, Weak};
 
 use super::edit::Pixels;
 use super::plan::RenderPlan;
-use super::{Engine, Switch, lock};
+use super::{Engine, lock};
+use crate::Switch;
 use crate::flux::encoder::Text;
 use crate::flux::prompt::Tokens;
 use crate::flux::vae::Encoder;

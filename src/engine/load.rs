@@ -8,11 +8,11 @@ use super::images::check_finite;
 use super::kept::{Encoded, Kept, Key};
 use super::plan::{RenderPlan, Room};
 use super::progress::Reporter;
-use super::{Job, Stage, Switch, lock};
+use super::{Job, Stage, lock};
 use crate::flux::vae::Encoder;
 use crate::graph::{Depot, Graph, Home, Plan, Program};
 use crate::tensor::{ByteSize, Device};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Switch};
 
 pub struct Loaded {
     pub plan: RenderPlan,

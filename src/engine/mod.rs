@@ -30,7 +30,7 @@ pub use images::Images;
 pub(crate) use job::Checked;
 pub use job::Job;
 pub use lora::Lora;
-pub use options::{KernelOptions, MemoryOptions, Options, Switch};
+pub use options::{KernelOptions, MemoryOptions, Options};
 pub use progress::{Progress, Stage};
 pub use request::Request;
 pub(crate) use source::is_pipeline;

@@ -1,13 +1,12 @@
 //! The settings of an engine.
 
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use super::DeviceChoice;
+use crate::Switch;
 use crate::io::hub::HubOptions;
 use crate::tensor::ByteSize;
 use crate::tensor::cuda::{AttentionPath, CompilerOptions, ConvPath, Paths};
-use crate::{Error, Result};
 
 /// Settings that outlast a request. Start from the default and change what you need.
 #[derive(Clone, Debug)]
@@ -138,31 +137,6 @@ impl Default for MemoryOptions {
             page_cache: Switch::Auto,
             io_uring: Switch::Auto,
             prompt_cache: ByteSize(256_000_000),
-        }
-    }
-}
-
-/// A choice that may be left to the engine. It parses from `auto`, and from `1`, `on`, `true`, `yes` and their opposites.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Switch {
-    /// The engine decides.
-    #[default]
-    Auto,
-    /// Yes.
-    On,
-    /// No.
-    Off,
-}
-
-impl FromStr for Switch {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "1" | "on" | "true" | "yes" => Ok(Self::On),
-            "0" | "off" | "false" | "no" => Ok(Self::Off),
-            _ => Err(Error::request("expected auto, 1 or 0")),
         }
     }
 }

@@ -12,13 +12,13 @@ pub use room::Room;
 
 use super::edit::Pictures;
 use super::lora::Bound;
-use super::{MemoryOptions, Model, Switch};
+use super::{MemoryOptions, Model};
 use crate::flux::pipeline::{Branches, ImageGraph, PictureGraph, Sampling, TextGraph};
 use crate::flux::{Grid, TOKEN_PIXELS};
 use crate::graph::{Graph, Home, Plan};
 use crate::tensor::op::Op;
 use crate::tensor::{Backend, ByteSize};
-use crate::{Error, ErrorKind, Precision};
+use crate::{Error, ErrorKind, Precision, Switch};
 
 /// The sides of the tiles to try, in tokens.
 const TILES: [usize; 3] = [48, 32, 16];
