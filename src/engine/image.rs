@@ -5,10 +5,10 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::Padding;
 use super::edit::Roles;
 use super::recipe::Recipe;
-use super::request::{Request, Settings};
+use super::settings::Settings;
+use super::{Padding, Request};
 use crate::flux::catalogue::Kind;
 use crate::{AttentionPath, ConvPath, Precision, Result, io};
 

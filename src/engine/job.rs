@@ -9,7 +9,7 @@ use super::lora::Bound;
 use super::plan::{PlanReport, Planner, RenderPlan, Room};
 use super::progress::Reporter;
 use super::recipe::Recipe;
-use super::request::{Settings, step_cache_warning};
+use super::settings::{Settings, step_cache_warning};
 use super::source::Source;
 use super::{Engine, Images, Model, Options, Parameters, Progress, Request, Stage};
 use crate::Result;

@@ -37,7 +37,7 @@ impl Lora {
                 Self::MAX_COUNT
             )));
         }
-        all.iter().try_for_each(|lora| super::request::within("--lora-scale", lora.scale, -10.0..=10.0).map(drop))
+        all.iter().try_for_each(|lora| super::settings::within("--lora-scale", lora.scale, -10.0..=10.0).map(drop))
     }
 }
 

@@ -17,7 +17,8 @@ pub(crate) mod plan;
 pub(crate) mod pool;
 mod progress;
 mod recipe;
-pub(crate) mod request;
+mod request;
+pub(crate) mod settings;
 mod source;
 mod store;
 
@@ -43,7 +44,7 @@ use self::memo::Memo;
 use self::model::Model;
 use self::plan::{PlanReport, RenderPlan, Room};
 use self::recipe::Recipe;
-use self::request::Settings;
+use self::settings::Settings;
 use self::source::Source;
 use crate::flux::catalogue::{self, File, Tag};
 use crate::flux::lora::Adapter;

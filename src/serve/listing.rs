@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::library::Offer;
 use super::{Failure, Server, Shared, aside};
 use crate::Lora;
-use crate::engine::request::{GUIDANCE, MAX_SIDE, STEPS};
+use crate::engine::settings::{GUIDANCE, MAX_SIDE, STEPS};
 use crate::flux::catalogue::Guidance;
 use crate::flux::{TOKEN_PIXELS, demo};
 
