@@ -2,6 +2,7 @@
 
 mod clip;
 mod language;
+mod layer;
 mod t5;
 
 use std::any::Any;

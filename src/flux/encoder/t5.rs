@@ -1,5 +1,6 @@
 //! The encoder of T5 v1.1, under the names of transformers or of llama.cpp. FLUX.1 reads all its rows, with no mask.
 
+use super::layer::{Layer, LayerNames, Widths};
 use super::{check_sizes, embed_tokens, rms_norm};
 use crate::Result;
 use crate::flux::catalogue::Part;
@@ -23,15 +24,6 @@ pub struct T5 {
     epsilon: f32,
 }
 
-struct Layer {
-    attention_norm: HostTensor,
-    qkv: [HostTensor; 3],
-    attention_out: HostTensor,
-    mlp_norm: HostTensor,
-    gate_value: [HostTensor; 2],
-    mlp_out: HostTensor,
-}
-
 impl T5 {
     pub fn vocabulary(&self) -> usize {
         self.embedding.rows
@@ -50,10 +42,7 @@ impl T5 {
             let out = g.activation(x.rows, qkv[0].cols);
             let attended = g.push(Attention { scale: 1.0, bias, ..Attention::new(qkv, NARROW_HEAD_SIZE, out) });
             g.linear_into(attended, [&layer.attention_out], Epilogue::added_to(stream), stream);
-
-            let x = rms_norm(g, stream, &layer.mlp_norm, self.epsilon);
-            let hidden = g.linear(x, &layer.gate_value, Epilogue::Gated(Activation::GeluTanh));
-            g.linear_into(hidden, [&layer.mlp_out], Epilogue::added_to(stream), stream);
+            layer.add_mlp(g, stream, Activation::GeluTanh, self.epsilon);
         }
         let (gain, out) = (g.vector(&self.final_norm), g.state(DType::BF16, stream.rows, stream.cols));
         g.push(RowNorm { x: stream, kind: NormKind::Rms { gain }, epsilon: self.epsilon, out })
@@ -87,36 +76,35 @@ fn bucket(key_minus_query: isize) -> usize {
 struct Names {
     layers: &'static str,
     position_bias: &'static str,
-    attention_norm: &'static str,
-    qkv: [&'static str; 3],
-    attention_out: &'static str,
-    mlp_norm: &'static str,
-    gate_value: [&'static str; 2],
-    mlp_out: &'static str,
+    layer: LayerNames,
     final_norm: &'static str,
 }
 
 const TRANSFORMERS: Names = Names {
     layers: "encoder.block",
     position_bias: "layer.0.SelfAttention.relative_attention_bias",
-    attention_norm: "layer.0.layer_norm",
-    qkv: ["layer.0.SelfAttention.q", "layer.0.SelfAttention.k", "layer.0.SelfAttention.v"],
-    attention_out: "layer.0.SelfAttention.o",
-    mlp_norm: "layer.1.layer_norm",
-    gate_value: ["layer.1.DenseReluDense.wi_0", "layer.1.DenseReluDense.wi_1"],
-    mlp_out: "layer.1.DenseReluDense.wo",
+    layer: LayerNames {
+        attention_norm: "layer.0.layer_norm",
+        qkv: ["layer.0.SelfAttention.q", "layer.0.SelfAttention.k", "layer.0.SelfAttention.v"],
+        attention_out: "layer.0.SelfAttention.o",
+        mlp_norm: "layer.1.layer_norm",
+        gate_value: ["layer.1.DenseReluDense.wi_0", "layer.1.DenseReluDense.wi_1"],
+        mlp_out: "layer.1.DenseReluDense.wo",
+    },
     final_norm: "encoder.final_layer_norm",
 };
 
 const LLAMA_CPP: Names = Names {
     layers: "enc.blk",
     position_bias: "attn_rel_b",
-    attention_norm: "attn_norm",
-    qkv: ["attn_q", "attn_k", "attn_v"],
-    attention_out: "attn_o",
-    mlp_norm: "ffn_norm",
-    gate_value: ["ffn_gate", "ffn_up"],
-    mlp_out: "ffn_down",
+    layer: LayerNames {
+        attention_norm: "attn_norm",
+        qkv: ["attn_q", "attn_k", "attn_v"],
+        attention_out: "attn_o",
+        mlp_norm: "ffn_norm",
+        gate_value: ["ffn_gate", "ffn_up"],
+        mlp_out: "ffn_down",
+    },
     final_norm: "enc.output_norm",
 };
 
@@ -124,17 +112,9 @@ impl T5 {
     pub fn add_targets(&self, targets: &mut Targets) {
         let names = &TRANSFORMERS;
         for (index, layer) in self.layers.iter().enumerate() {
-            let mut add = |name: &str, target| targets.add(format!("{}.{index}.{name}", names.layers), target);
-            let matrices = layer.qkv.iter().chain(&layer.gate_value).chain([&layer.attention_out, &layer.mlp_out]);
-            for (name, matrix) in [&names.qkv[..], &names.gate_value, &[names.attention_out, names.mlp_out]]
-                .concat()
-                .into_iter()
-                .zip(matrices)
-            {
-                add(name, Target::matrix(matrix));
+            for (name, target) in layer.targets(&names.layer) {
+                targets.add(format!("{}.{index}.{name}", names.layers), target);
             }
-            add(names.attention_norm, Target::norm(&layer.attention_norm, None));
-            add(names.mlp_norm, Target::norm(&layer.mlp_norm, None));
         }
         targets.add(names.final_norm, Target::norm(&self.final_norm, None));
     }
@@ -152,23 +132,13 @@ impl T5 {
         let tables = ["shared", "encoder.embed_tokens", "token_embd"];
         let table = tables.into_iter().find(|name| file.has(&format!("{name}.weight"))).unwrap_or(tables[0]);
         let (vocabulary, width) = file.dimensions(&format!("{table}.weight"))?;
-        let (heads, mlp) = (rows_of(names.qkv[0])?.div_ceil(NARROW_HEAD_SIZE), rows_of(names.gate_value[0])?);
+        let (heads, mlp) =
+            (rows_of(names.layer.qkv[0])?.div_ceil(NARROW_HEAD_SIZE), rows_of(names.layer.gate_value[0])?);
         check_sizes(file, width, mlp)?;
         config.confirm("relative_attention_max_distance", MAX_DISTANCE)?;
 
-        let layer = |index: usize| {
-            let weight = |name: &str, shape: &[usize]| file.weight(&in_layer(index, name), shape);
-            let [q, k, v] = names.qkv.map(|name| weight(name, &[heads * NARROW_HEAD_SIZE, width]));
-            let [gate, value] = names.gate_value.map(|name| weight(name, &[mlp, width]));
-            Ok(Layer {
-                attention_norm: weight(names.attention_norm, &[width])?,
-                qkv: [q?, k?, v?],
-                attention_out: weight(names.attention_out, &[width, heads * NARROW_HEAD_SIZE])?,
-                mlp_norm: weight(names.mlp_norm, &[width])?,
-                gate_value: [gate?, value?],
-                mlp_out: weight(names.mlp_out, &[width, mlp])?,
-            })
-        };
+        let widths = Widths { stream: width, queries: heads * NARROW_HEAD_SIZE, keys: heads * NARROW_HEAD_SIZE, mlp };
+        let layer = |index: usize| Layer::read(file, &format!("{}.{index}", names.layers), &names.layer, widths);
         let count = stored.count(names.layers, "num_layers", (width == 4096).then_some(24))?;
         Ok(Self {
             embedding: file.weight(table, &[vocabulary, width])?,

@@ -5,6 +5,7 @@ mod load;
 
 use std::ops::Range;
 
+use super::layer::Layer;
 use super::{embed_tokens, rms_norm};
 use crate::flux::prompt::Tokens;
 use crate::flux::rope::Rope;
@@ -18,21 +19,16 @@ const TAPS: usize = 3;
 pub struct LanguageModel {
     embedding: HostTensor,
     /// Those up to the last tap. Later ones are never touched.
-    layers: Vec<Layer>,
+    blocks: Vec<Block>,
     rope: Rope,
     pairing: Pairing,
     epsilon: f32,
 }
 
-struct Layer {
-    attention_norm: HostTensor,
-    qkv: [HostTensor; 3],
+struct Block {
+    layer: Layer,
     /// Only Qwen3 normalises its queries and keys.
     head_gains: Option<[HostTensor; 2]>,
-    attention_out: HostTensor,
-    mlp_norm: HostTensor,
-    gate_value: [HostTensor; 2],
-    mlp_out: HostTensor,
 }
 
 /// The prompts share one stream, so that each weight is read once for all of them.
@@ -93,24 +89,25 @@ impl LanguageModel {
         let rope = self.rope.table(g, batch.positions.clone());
 
         let conditioning = g.state(DType::BF16, prompts.len() * prompts[0].ids.len(), self.conditioning_width());
-        for (layers, out) in self.layers.chunks(self.layers.len() / TAPS).zip(conditioning.chunks::<TAPS>()) {
-            for layer in layers {
-                self.attention(g, layer, batch.attending(stream), rope, &batch.sequences);
-                self.mlp(g, layer, stream);
+        for (blocks, out) in self.blocks.chunks(self.blocks.len() / TAPS).zip(conditioning.chunks::<TAPS>()) {
+            for block in blocks {
+                self.attention(g, block, batch.attending(stream), rope, &batch.sequences);
+                block.layer.add_mlp(g, stream, Activation::Silu, self.epsilon);
             }
             batch.spread(g, stream, out);
         }
         conditioning
     }
 
-    fn attention(&self, g: &mut Graph, layer: &Layer, stream: View, rope: View, sequences: &[[Range<usize>; 2]]) {
+    fn attention(&self, g: &mut Graph, block: &Block, stream: View, rope: View, sequences: &[[Range<usize>; 2]]) {
+        let Block { layer, head_gains } = block;
         let widths @ [q_width, k_width, _] = layer.qkv.each_ref().map(|weight| weight.rows);
         let x = rms_norm(g, stream, &layer.attention_norm, self.epsilon);
         let heads = Heads {
             bias: None,
             queries_end: q_width,
             keys_end: q_width + k_width,
-            gains: layer.head_gains.as_ref().map(|gains| gains.each_ref().map(|gain| g.vector(gain))),
+            gains: head_gains.as_ref().map(|gains| gains.each_ref().map(|gain| g.vector(gain))),
             epsilon: self.epsilon,
             rope,
             pairing: self.pairing,
@@ -123,11 +120,5 @@ impl LanguageModel {
             g.push(Attention { causal: true, ..Attention::new([q, k, v], HEAD_SIZE, out) });
         }
         g.linear_into(attended, [&layer.attention_out], Epilogue::added_to(stream), stream);
-    }
-
-    fn mlp(&self, g: &mut Graph, layer: &Layer, stream: View) {
-        let x = rms_norm(g, stream, &layer.mlp_norm, self.epsilon);
-        let hidden = g.linear(x, &layer.gate_value, Epilogue::Gated(Activation::Silu));
-        g.linear_into(hidden, [&layer.mlp_out], Epilogue::added_to(stream), stream);
     }
 }
