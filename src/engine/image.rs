@@ -192,20 +192,17 @@ impl Image {
 
     /// The bytes of a file, with the parameters inside.
     pub fn encode(&self, format: ImageFormat) -> Result<Vec<u8>> {
-        self.encode_with(format, Some(&self.parameters))
+        self.encode_as(format, true)
     }
 
     /// The bytes of a file that holds only pixels.
     pub fn encode_without_metadata(&self, format: ImageFormat) -> Result<Vec<u8>> {
-        self.encode_with(format, None)
+        self.encode_as(format, false)
     }
 
     pub(crate) fn encode_as(&self, format: ImageFormat, has_metadata: bool) -> Result<Vec<u8>> {
-        self.encode_with(format, has_metadata.then_some(&self.parameters))
-    }
-
-    fn encode_with(&self, format: ImageFormat, metadata: Option<&Parameters>) -> Result<Vec<u8>> {
         let Parameters { width, height, .. } = self.parameters;
+        let metadata = has_metadata.then_some(&self.parameters);
         match format {
             ImageFormat::Png => {
                 io::image::png(width, height, &self.rgb, &metadata.map_or(vec![], Parameters::png_text))

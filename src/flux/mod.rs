@@ -36,6 +36,12 @@ impl Grid {
         self.width * self.height
     }
 
+    /// The row and column, in the VAE's latent image, of a token's value. A token is a 2x2 patch of that image, and its
+    /// column `4c + 2dy + dx` is channel `c` of pixel `(dy, dx)`.
+    fn latent_pixel(self, token: usize, column: usize) -> (usize, usize) {
+        (token / self.width * 2 + column / 2 % 2, token % self.width * 2 + column % 2)
+    }
+
     /// The width and the height.
     pub fn pixels(self) -> [usize; 2] {
         [self.width, self.height].map(|tokens| tokens * TOKEN_PIXELS)

@@ -33,7 +33,7 @@ pub fn latent(family: Family, seed: u64, grid: Grid, channels: usize) -> Vec<f32
     let drawn = standard_normal(seed, grid.tokens() * channels);
     let source = |token: usize, column: usize| match family {
         Family::Flux1 => {
-            let (y, x) = (token / grid.width * 2 + column / 2 % 2, token % grid.width * 2 + column % 2);
+            let (y, x) = grid.latent_pixel(token, column);
             (column / 4 * 2 * grid.height + y) * 2 * grid.width + x
         }
         Family::Flux2 => column * grid.tokens() + token,

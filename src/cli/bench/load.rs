@@ -14,7 +14,7 @@ use crate::flux::catalogue::Tag;
 use crate::graph::Loader;
 use crate::io::MappedFile;
 use crate::io::reader::{Method, Reader, Sink};
-use crate::tensor::{Address, Bytes, Device};
+use crate::tensor::{Address, Bytes, Device, cuda};
 use crate::{ByteSize, Engine, Error, Options, Result};
 
 /// A file passes through this much VRAM over and over, as it would through a slot.
@@ -82,7 +82,7 @@ pub fn load(args: BenchLoadArgs) -> Result<()> {
         files: paths.iter().map(|path| path.to_string_lossy().into_owned()).collect(),
         bytes,
         device: gpu.map(|gpu| gpu.name().into()),
-        simulated: gpu.is_some_and(|gpu| gpu.name().contains("Simulated")),
+        simulated: gpu.is_some_and(|gpu| cuda::is_simulator(gpu.name())),
         staging_bytes: Reader::STAGING_BYTES,
         repeats: args.repeats,
         methods,

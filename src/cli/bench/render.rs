@@ -12,7 +12,7 @@ use crate::cli::args::BenchRenderArgs;
 use crate::cli::{console, process, pull};
 use crate::engine::plan::RenderPlan;
 use crate::flux::demo;
-use crate::tensor::ByteSize;
+use crate::tensor::{ByteSize, cuda};
 use crate::{Engine, Error, ErrorKind, ImageFormat, Parameters, Progress, Request, Result, Stage};
 
 #[derive(Serialize)]
@@ -182,7 +182,7 @@ impl Report {
         )]);
         let least_free = samples.iter().flat_map(|sample| &sample.free_vram).min();
         Self {
-            simulated: device.contains("Simulated"),
+            simulated: cuda::is_simulator(&device),
             cpu_threads: rayon::current_num_threads(),
             repeats: timed.len(),
             first_image_seconds: first.finished_at,

@@ -61,7 +61,7 @@ impl Encoder {
     pub fn tokens(&self, image: &[f32], grid: Grid) -> Vec<f32> {
         let (scale, shift) = (self.latent_scale.values(), self.latent_shift.values());
         let value = |token: usize, column: usize| {
-            let (y, x) = (token / grid.width * 2 + column / 2 % 2, token % grid.width * 2 + column % 2);
+            let (y, x) = grid.latent_pixel(token, column);
             (image[(y * 2 * grid.width + x) * (scale.len() / 4) + column / 4] - shift[column]) / scale[column]
         };
         (0..image.len()).map(|index| value(index / scale.len(), index % scale.len())).collect()

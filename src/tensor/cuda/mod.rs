@@ -50,6 +50,11 @@ pub struct CompilerOptions {
     pub fetch: bool,
 }
 
+/// Whether a device of this name is the simulated GPU, whose times mean nothing and whose work is slow.
+pub fn is_simulator(name: &str) -> bool {
+    name.starts_with("Simulated")
+}
+
 /// A card that is present and supported.
 pub struct Gpu {
     card: Card,
@@ -161,7 +166,7 @@ impl Cuda {
     }
 
     pub fn is_simulated(&self) -> bool {
-        self.name.starts_with("Simulated")
+        is_simulator(&self.name)
     }
 
     pub fn selection(&self) -> &Selection {

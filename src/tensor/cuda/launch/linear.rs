@@ -33,15 +33,9 @@ struct Operands {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Residual {
+struct Residual {
     stream: Matrix,
     gates: Address,
-}
-
-impl Residual {
-    pub fn new(stream: Option<View>, gate: Option<View>, at: &Bindings) -> Self {
-        Self { stream: at.matrix_or_null(stream), gates: at.address_or_null(gate) }
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -102,7 +96,7 @@ impl AnyLinear {
             }
             Epilogue::Gated(activation) => Self::Gated(GatedLinear(operands, activation)),
             Epilogue::Residual { bias, gate, stream } => {
-                let residual = Residual::new(Some(stream), gate, at);
+                let residual = Residual { stream: at.matrix(stream), gates: at.address_or_null(gate) };
                 Self::Residual(ResidualLinear(operands, at.address_or_null(bias), residual))
             }
             Epilogue::Heads(heads) => {
