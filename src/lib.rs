@@ -1,22 +1,29 @@
 //! Turns prompts into images with FLUX.1 and FLUX.2, on hand-written CUDA kernels or on the CPU.
 //!
-//! ```no_run
-//! use fluxcore::{Engine, ImageFormat, Options, Request};
-//!
-//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let engine = Engine::new(Options::default());
-//! let mut request = Request::new("flux2-klein:q8", "a lighthouse in fog");
-//! request.seed = Some(7);
-//! for image in engine.render(&request)? {
-//!     std::fs::write("lighthouse.png", image.encode(ImageFormat::Png)?)?;
-//! }
-//! # Ok(())
-//! # }
 //! ```
+//! use fluxcore::{DeviceChoice, Engine, ImageFormat, Options, Request};
+//!
+//! let mut options = Options::default();
+//! options.device = DeviceChoice::Cpu;
+//! let engine = Engine::new(options);
+//!
+//! let mut request = Request::new("demo", "a red circle on a blue background");
+//! request.seed = Some(7);
+//! let images = engine.render(&request)?;
+//!
+//! let png = images[0].encode(ImageFormat::Png)?;
+//! assert!(png.starts_with(b"\x89PNG"));
+//! assert_eq!((images[0].parameters().width, images[0].parameters().seed), (128, 7));
+//! # Ok::<(), fluxcore::Error>(())
+//! ```
+//!
+//! `demo` is tiny and built in. For a real model, leave the device at its default, which is the first GPU, and name a tag
+//! such as `flux2-klein:q8` that [`Engine::pull`] has downloaded.
 //!
 //! Notices that belong to no request, such as a fall back to the CPU, and each decision about memory go to the [`log`] crate.
 //!
-//! The items on this page are the supported API. The hidden modules are public for tests and benchmarks only.
+//! The items on this page are the supported API. The hidden modules are public only for the command, the tests and
+//! the benchmarks.
 
 #![warn(missing_docs)]
 
