@@ -1,10 +1,11 @@
-//! Tests of single operations and of full-size plans.
+//! Tests of single operations, of full-size plans, and of the crate's layers.
 //!
 //! The chain of trust: each case's definition in FP64 checks the CPU, and the CPU checks the kernels.
 
 mod cpu;
 mod definitions;
 mod gpu;
+mod layers;
 mod plans;
 
 use std::collections::BTreeSet;
