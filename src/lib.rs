@@ -17,10 +17,11 @@
 //! # Ok::<(), fluxcore::Error>(())
 //! ```
 //!
-//! `demo` is tiny and built in. For a real model, leave the device at its default, which is the first GPU, and name a tag
-//! such as `flux2-klein:q8` that [`Engine::pull`] has downloaded.
+//! `demo` is tiny and built in. For a real model, leave the device at its default, which is the first GPU, and name a
+//! tag such as `flux2-klein:q8` that [`Engine::pull`] has downloaded.
 //!
-//! Notices that belong to no request, such as a fall back to the CPU, and each decision about memory go to the [`log`] crate.
+//! Notices that belong to no request, such as a fall back to the CPU, and each decision about memory go to the
+//! [`log`] crate.
 //!
 //! The items on this page are the supported API. The hidden modules are public only for the command, the tests and
 //! the benchmarks.

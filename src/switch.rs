@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use crate::{Error, Result};
 
-/// A choice that may be left to the engine. It parses from `auto`, and from `1`, `on`, `true`, `yes` and their opposites.
+/// A choice that may be left to the engine. It parses from `auto`, and from `1`, `on`, `true`, `yes` and their
+/// opposites.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Switch {
     /// The engine decides.

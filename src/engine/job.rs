@@ -98,7 +98,9 @@ impl<'a> Job<'a> {
     /// Plans the memory, encodes the prompt and loads the model. Each image is then rendered when the iterator is asked
     /// for it.
     ///
-    /// `progress` stops the render, with [`Cancelled`](crate::ErrorKind::Cancelled), by returning [`ControlFlow::Break`].
+    /// `progress` stops the render, with [`ErrorKind::Cancelled`], by returning [`ControlFlow::Break`].
+    ///
+    /// [`ErrorKind::Cancelled`]: crate::ErrorKind::Cancelled
     pub fn start(self, progress: impl FnMut(Progress) -> ControlFlow<()> + 'a) -> Result<Images<'a>> {
         let mut reporter = Reporter(Box::new(progress));
         let devices = reporter.stage(Stage::OpenDevice, 1, |_| self.engine.devices())?;

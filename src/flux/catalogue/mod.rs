@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-pub use files::{Component, File, Part, Variant};
+pub use files::{Component, File, Part};
 pub use tag::Tag;
 
 use crate::tensor::DType;

@@ -1,4 +1,4 @@
-//! The layer that T5, Qwen3 and Mistral have in common: attention and a gated MLP, each after an RMSNorm, with no biases.
+//! The layer that T5, Qwen3 and Mistral share: attention and a gated MLP, each after an RMSNorm, with no biases.
 
 use super::rms_norm;
 use crate::Result;
