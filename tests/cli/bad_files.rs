@@ -138,3 +138,13 @@ fn a_token_beyond_the_embedding_table_is_refused() {
     let run = Run::long().words(&["z"]).file("--tokenizer", "words.json", json_bytes(definition));
     run.assert_refused(&["words.json", &EMBEDDING_ROWS.to_string()]);
 }
+
+#[test]
+fn a_gguf_encoder_whose_rope_base_is_not_positive_is_refused() {
+    let (mut bytes, key) = (std::fs::read(tiny::path("files/qwen3-8b.gguf")).unwrap(), b"rope.freq_base");
+    // Its type comes between the key and the value.
+    let value = bytes.windows(key.len()).position(|window| window == key).unwrap() + key.len() + 4;
+    bytes[value..value + 4].copy_from_slice(&(-1e6f32).to_le_bytes());
+    let run = Run::quick().model(tiny::path("klein-9b")).file("--text-encoder", "signed.gguf", bytes);
+    run.assert_refused(&["signed.gguf", "rope.freq_base"]);
+}

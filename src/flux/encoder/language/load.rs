@@ -126,15 +126,24 @@ impl LanguageModel {
             let head_gains = if identity == Identity::Qwen3 { Some([gain(0)?, gain(1)?]) } else { None };
             Ok(Block { layer, head_gains })
         };
-        let stored = |key: &str| Some(file.metadata(&format!("{}.{key}", architecture?))?.as_f64()? as f32);
+        let stored = |key: &str| {
+            let Some(value) = architecture.and_then(|name| file.metadata(&format!("{name}.{key}"))) else {
+                return Ok(None);
+            };
+            let number =
+                value.as_f64().map(|number| number as f32).filter(|number| number.is_normal() && *number > 0.0);
+            number
+                .map(Some)
+                .ok_or_else(|| file.error(format_args!("is damaged: its {key} is {value}. Download it again")))
+        };
         let theta = config.positive("rope_theta")?.or(config.positive("rope_parameters/rope_theta")?);
         let epsilon = config.positive("rms_norm_eps")?;
         Ok(Self {
             embedding: file.weight(names.embedding, &[vocabulary, width])?,
             blocks: (0..needed).map(block).collect::<Result<_>>()?,
-            rope: Rope { axes: vec![HEAD_SIZE], theta: theta.or(stored("rope.freq_base")).unwrap_or(published.theta) },
+            rope: Rope { axes: vec![HEAD_SIZE], theta: theta.or(stored("rope.freq_base")?).unwrap_or(published.theta) },
             pairing,
-            epsilon: epsilon.or(stored("attention.layer_norm_rms_epsilon")).unwrap_or(published.epsilon),
+            epsilon: epsilon.or(stored("attention.layer_norm_rms_epsilon")?).unwrap_or(published.epsilon),
         })
     }
 }
