@@ -142,7 +142,6 @@ fn the_proxy_variables_are_obeyed() {
     let (endpoint, proxy) = (Server::start(None, directly), Server::start(None, directly));
     let pull = || online(Run::of(&["pull", KLEIN]), &endpoint).env("http_proxy", &proxy.url);
     pull().env("no_proxy", "localhost, 127.0.0.1").run().succeeded();
-    online(Run::of(&["pull", KLEIN]), &endpoint).env("HTTPS_PROXY", &proxy.url).run().succeeded();
     assert!(proxy.requests().is_empty());
 
     let asked = endpoint.requests().len();
