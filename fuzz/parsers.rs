@@ -16,4 +16,6 @@ static SUBJECT: LazyLock<fn(&[u8]) -> bool> = LazyLock::new(|| match std::env::v
     other => panic!("SUBJECT is {other:?}, which names none"),
 });
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = SUBJECT(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    SUBJECT(bytes);
+});
