@@ -104,9 +104,12 @@ impl Key {
 impl PartialEq for Key {
     fn eq(&self, other: &Self) -> bool {
         let addresses = |key: &Self| Vec::from_iter(key.networks.iter().map(|network| network.as_ptr().addr()));
-        addresses(self) == addresses(other) && self.input == other.input
+        self.input == other.input && addresses(self) == addresses(other)
     }
 }
+
+/// In bytes: that of FLUX.1 schnell.
+const SMALLEST_REAL_PROMPT: u64 = 256 * 4096 * 2;
 
 /// The most recently used last.
 #[derive(Default)]
@@ -122,9 +125,23 @@ impl Encodings {
     pub fn insert(&mut self, key: Key, encoded: Encoded, limit: ByteSize) {
         self.0.retain(|(other, _)| *other != key && other.networks.iter().all(|network| network.strong_count() > 0));
         self.0.push_back((key, encoded));
-        while ByteSize::from(self.0.iter().flat_map(|(_, encoded)| encoded.iter()).map(Vec::len).sum::<usize>()) > limit
-        {
+        // Each use searches them all, so a tiny model keeps no more of them than a real one can.
+        let most = (limit.0 / SMALLEST_REAL_PROMPT).max(64) as usize;
+        let size = |all: &Self| all.0.iter().flat_map(|(_, encoded)| encoded.iter()).map(Vec::len).sum::<usize>();
+        while self.0.len() > most || ByteSize::from(size(self)) > limit {
             self.0.pop_front();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tiny_encodings_do_not_pile_up() {
+        let (mut encodings, key) = (Encodings::default(), |input| Key { networks: vec![], input: vec![input] });
+        (0..1000).for_each(|input| encodings.insert(key(input), [vec![0]].into(), ByteSize(100 << 21)));
+        assert_eq!([899, 900, 999].map(|input| encodings.get(&key(input)).is_some()), [false, true, true]);
     }
 }
