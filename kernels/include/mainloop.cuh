@@ -1,4 +1,4 @@
-// The one tensor-core main loop: a block's tile of A B^T, with both operands K-major in BF16 and sums in FP32.
+// The main loop of `mma.sync`: a block's tile of A B^T, with both operands K-major in BF16 and sums in FP32.
 //
 // K ascends in steps of 16 with no split, so every tile shape gives the same bits.
 #pragma once
