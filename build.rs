@@ -163,7 +163,7 @@ impl Compiler {
         let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).chain(["/usr/local/cuda".into()]);
         let nvccs = toolkits.map(|folder| Path::new(&folder).join("bin/nvcc")).chain(["nvcc".into()]).map(Self::Nvcc);
         // NVRTC comes first because, unlike nvcc, it does not depend on a host compiler that it approves of.
-        Ok(Nvrtc::installed().map(Self::Nvrtc).chain(nvccs).find(|found| found.check(Target::ALL[0]).is_ok()))
+        Ok(Nvrtc::installed().map(Self::Nvrtc).chain(nvccs).find(|found| found.check(Target(89)).is_ok()))
     }
 
     fn identity(&self) -> Result<String> {

@@ -159,6 +159,7 @@ impl Folder {
         let lock = File::create(self.0.join(".fluxcore/lock"));
         let is_alone = lock.as_ref().is_ok_and(|lock| lock.lock().is_ok());
 
+        let _writing = crate::files::writing();
         let (mut in_order, mut done) = (Vec::from_iter(units), HashSet::new());
         in_order.sort_by_key(|unit| unit.line);
         let manifest = self.partial(MANIFEST, |file| {

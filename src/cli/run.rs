@@ -71,7 +71,13 @@ pub fn run(args: RunArgs) -> Result<()> {
 fn first_of(list: Option<&str>) -> Result<Option<DeviceChoice>> {
     let is_variable = list.is_some_and(|list| variables::source_of("gpus", list).is_some());
     match host_args::ordinals(list) {
-        Ok(_) if is_variable && Gpu::first().is_err() => Ok(None),
+        Ok(Some(listed)) if is_variable => {
+            let usable = listed.into_iter().find(|&ordinal| Gpu::find(ordinal).is_ok());
+            if usable.is_none() {
+                log::warn!("the variable for --gpus names no GPU that can be used, and is ignored");
+            }
+            Ok(usable.map(DeviceChoice::Cuda))
+        }
         Err(error) if is_variable => {
             log::warn!("{error}. Its variable is ignored");
             Ok(None)

@@ -176,7 +176,8 @@ fn scale(value: u8, alpha: u8) -> u8 {
 /// Segments are skipped, since a thumbnail has an end of its own. In coded pixels a zero follows each 0xff, so most runs
 /// of foreign bytes show as a marker that T.81 reserves.
 fn jpeg_fault(bytes: &[u8]) -> Option<&'static str> {
-    let mut rest = bytes.strip_prefix(b"\xff\xd8")?;
+    // Samsung's panoramas have no end marker before their trailer, which a file that is cut short would lack.
+    let mut rest = bytes.strip_prefix(b"\xff\xd8").filter(|_| !bytes.ends_with(b"SEFT"))?;
     loop {
         let skipped = match *rest {
             [0xff, 0xd9, ..] => return None,

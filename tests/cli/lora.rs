@@ -216,7 +216,7 @@ fn diffusers_metadata_gives_each_network_an_alpha_and_some_layers_their_own() {
     let mut adapter =
         Adapter::new(&network, Lora, Dialect { alpha: image, ..DIFFUSERS }).and(&clip, Lora, text, |_| true);
     // A pattern matches whole parts of a name, so the second is not for the single blocks.
-    let settings = json!({
+    let mut settings = json!({
         "transformer.r": 8,
         "transformer.lora_alpha": 20,
         "transformer.alpha_pattern": {"proj_out": 2, "transformer_blocks.0.attn.to_v": 90},
@@ -224,6 +224,10 @@ fn diffusers_metadata_gives_each_network_an_alpha_and_some_layers_their_own() {
         "text_encoder.lora_alpha": 0.5,
         "text_encoder.use_rslora": true,
     });
+    // Escaped names do not count towards the limit on regular expressions.
+    for block in 0..100 {
+        settings["transformer.alpha_pattern"][format!(r"^transformer_blocks\.{block}\.attn\.to_q$")] = json!(20);
+    }
     adapter.settings = Some(settings.to_string());
     FLUX1.check_once(&[(TRANSFORMER, &network), ("--clip", &clip)], &adapter);
 }

@@ -40,5 +40,6 @@ fn a_render_keeps_to_molds_list_of_gpus() {
     assert_eq!(card(run().unset("--device")), "Simulated GPU (sm_86)");
     assert_eq!(card(run().set("--device", "cuda:0")), "Simulated GPU (sm_89)");
     assert!(card(run().unset("--device").without_driver()).as_str().unwrap().contains("CPU"));
+    assert_eq!(card(run().on_gpu("sm_89")), "Simulated GPU (sm_89)");
     run().set("--gpus", "first").assert_refused(&["--gpus first"]);
 }

@@ -230,6 +230,9 @@ fn the_layout_of_a_jpeg_and_what_follows_it_change_nothing() {
     read(jpeg(&clean(), |jpeg| jpeg.set_restart_interval(2))).assert_same_pixels(&expected);
     // A phone's motion photo has a video after it.
     read([&baseline[..], b"\0\0\0\x18ftypmp42", &[0xff; 99]].concat()).assert_same_pixels(&expected);
+    // Samsung's panorama has one in place of the end marker.
+    let trailer = [&b"Panorama_Shot_Info"[..], &[0; 64], b"\xff\x47SEFT"].concat();
+    read([&baseline[..baseline.len() - 2], &trailer].concat()).assert_same_pixels(&expected);
 
     // Halving the colour's resolution blurs it, so another decoder says what to expect.
     let halved = jpeg(&clean(), |jpeg| jpeg.set_sampling_factor(SamplingFactor::F_2_2));

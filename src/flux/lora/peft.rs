@@ -25,11 +25,15 @@ impl Settings {
     /// diffusers puts it in the file's metadata, with each key under a network's name. PEFT puts it beside the file.
     pub fn of(file: &Checkpoint) -> Result<Self> {
         let beside = file.path().with_file_name(PEFT_CONFIG);
-        let config = match file.metadata("lora_adapter_metadata").and_then(Value::as_str) {
+        let mut config = match file.metadata("lora_adapter_metadata").and_then(Value::as_str) {
             Some(text) => files::parse_json(file.path(), text)?,
             None if file.path().ends_with("adapter_model.safetensors") && beside.exists() => files::read_json(&beside)?,
             None => Value::Null,
         };
+        let tables = config.as_object_mut().into_iter().flatten().filter(|(key, _)| key.ends_with("alpha_pattern"));
+        for table in tables.filter_map(|(_, table)| table.as_object_mut()) {
+            *table = std::mem::take(table).into_iter().map(|(pattern, alpha)| (simplified(pattern), alpha)).collect();
+        }
         let tables = config.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("alpha_pattern"));
         let patterns = tables
             .flat_map(|(key, table)| table.as_object().into_iter().flatten().map(move |(pattern, _)| (key, pattern)));
@@ -76,6 +80,13 @@ impl Settings {
 /// A name, whole if it starts with `^`.
 fn is_plain(pattern: &str) -> bool {
     !pattern.strip_prefix('^').unwrap_or(pattern).contains(['^', '$', '\\', '*', '+', '?', '[', '(', '|', '{'])
+}
+
+/// The plain name, if a pattern is one with its dots escaped or its end anchored.
+fn simplified(pattern: String) -> String {
+    Some(pattern.strip_suffix('$').unwrap_or(&pattern).replace(r"\.", "."))
+        .filter(|name| is_plain(name))
+        .unwrap_or(pattern)
 }
 
 fn compile(pattern: &str) -> Result<Regex, Box<fancy_regex::Error>> {

@@ -177,7 +177,7 @@ mod tests {
     #[test]
     fn a_compiler_that_lists_the_card_but_is_too_old_for_its_kernels_is_passed_over() {
         assert_eq!(choice(89, 12, &[(12, 2), (12, 4)]), Ok((12, 4)));
-        assert_eq!(choice(90, 12, &[(12, 4), (12, 8)]), Ok((12, 8)));
+        assert_eq!(choice(90, 12, &[(12, 0), (12, 4)]), Ok((12, 4)));
         assert_eq!(choice(89, 12, &[(11, 8)]), Err("version 11.8 is older than 12.4".into()));
         assert_eq!(choice(120, 12, &[(12, 8)]), Err("version 12.8 does not know sm_120".into()));
     }

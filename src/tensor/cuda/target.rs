@@ -53,10 +53,13 @@ impl Target {
 
     /// Why a compiler cannot make this target's kernels, even if it lists the target.
     ///
-    /// The FP8 MMA of sm_89 came with 12.4, and 12.0 can crash. Under 12.4 the attention of sm_90 spills, and its
-    /// MMAs are serialised.
+    /// The FP8 MMA of sm_89 came with 12.4, and 12.0 can crash.
     pub fn check_compiler(self, (major, minor): Release) -> Result<(), String> {
-        let oldest = if self.0 < 90 { (12, 4) } else { (12, 8) };
+        let oldest = match self.0 {
+            ..89 => (12, 1),
+            89..100 => (12, 4),
+            _ => (12, 8),
+        };
         match (major, minor) >= oldest {
             true => Ok(()),
             false => Err(format!("version {major}.{minor} is older than {}.{}", oldest.0, oldest.1)),
