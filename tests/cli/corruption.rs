@@ -7,7 +7,8 @@ use fastrand::Rng;
 use crate::support::Run;
 use crate::tiny;
 
-const TRIALS: u64 = 150;
+/// Each is a whole process. `parsers` tries thousands more inside this one.
+const TRIALS: u64 = 50;
 /// Values that overflow a size, an offset or an allocation.
 const EXTREMES: [u64; 6] = [0, 1, u32::MAX as u64, 1 << 40, 1 << 63, u64::MAX];
 

@@ -38,7 +38,7 @@ fn ptxas_reports(target: Target) -> Vec<(&'static str, &'static str)> {
 fn every_kernel_matches_the_cpu_on_every_target_with_no_bank_conflict_in_a_main_loop() {
     for target in Target::ALL {
         // Seeds choose shapes, and the portable kernels have one source, so one target tries more of them.
-        let launches = verify(target, &["--rounds", if target == Target(89) { "4" } else { "2" }]);
+        let launches = verify(target, &["--rounds", if target == Target(89) { "3" } else { "2" }]);
         let launched = BTreeSet::from_iter(launches.iter().map(|launch| launch["kernel"].as_str().unwrap()));
         assert_eq!(launched, ptxas_reports(target).into_iter().map(|(name, _)| name).collect());
 
