@@ -53,7 +53,7 @@ impl Devices {
             DeviceChoice::Cpu => None,
             DeviceChoice::Cuda(ordinal) => Some(Gpu::find(ordinal).map_err(|e| e.and("Or render with --device cpu"))?),
             DeviceChoice::Auto => {
-                Gpu::first().inspect_err(|why| log::warn!("rendering on the CPU, which is far slower: {why}")).ok()
+                Gpu::first().inspect_err(|why| log::warn!("working on the CPU, which is far slower: {why}")).ok()
             }
         };
         // A supported card that cannot be opened is an error even under `Auto`: its owner wants it mended, not avoided.

@@ -211,8 +211,8 @@ impl Report {
 
     fn table(&self) -> String {
         let Self { model, device, width, height, steps, warmup, repeats, cpu_threads, .. } = self;
-        let mut text =
-            format!("{model}, {width}x{height}, {steps} steps, on {device}, with {cpu_threads} CPU threads\n");
+        let threads = if *cpu_threads == 1 { "1 CPU thread".into() } else { format!("{cpu_threads} CPU threads") };
+        let mut text = format!("{model}, {width}x{height}, {steps} steps, on {device}, with {threads}\n");
         let mut line = |line: std::fmt::Arguments| writeln!(text, "{}", line.to_string().trim_end()).ok();
         if self.simulated {
             line(format_args!(
