@@ -21,6 +21,8 @@ pub struct Images<'a> {
     pub(crate) plan: RenderPlan,
     /// Until it is dropped.
     program: Option<Program>,
+    /// The window of steps that it is prepared for.
+    window: usize,
     /// The tokens of the picture to start from.
     source: Option<Vec<f32>>,
     lease: Lease<'a>,
@@ -38,7 +40,17 @@ impl<'a> Images<'a> {
         parameters: Parameters,
         batch: u32,
     ) -> Self {
-        Self { reporter, device, plan, program: Some(program), source, lease, parameters, remaining: 0..batch }
+        Self {
+            reporter,
+            device,
+            plan,
+            program: Some(program),
+            window: 0,
+            source,
+            lease,
+            parameters,
+            remaining: 0..batch,
+        }
     }
 
     fn render(&mut self, index: u32) -> Result<Image> {
@@ -63,8 +75,13 @@ impl<'a> Images<'a> {
                 program.write(kept, &vec![0; kept.rows * kept.row_bytes()])?;
             }
             for step in 0..steps {
+                let window = step / sampling.window;
+                if std::mem::replace(&mut self.window, window) != window {
+                    program.write(image.times, &sampling.times(window).bytes())?;
+                    program.run(image.prepare)?;
+                }
                 for input in image.schedule {
-                    program.copy(input.table.row(step), input.current)?;
+                    program.copy(input.row(step), input.current)?;
                 }
                 match image.cache.as_ref().zip(sampling.step_cache) {
                     Some((cache, threshold)) => {
@@ -72,7 +89,7 @@ impl<'a> Images<'a> {
                     }
                     None => program.run(image.step)?,
                 }
-                if step + 1 < steps {
+                if step + 1 < steps.min((window + 1) * sampling.window) {
                     program.prefetch(image.step)?;
                 }
                 // Between steps, so that progress is true and a cancellation takes effect.

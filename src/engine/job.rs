@@ -73,6 +73,7 @@ impl<'a> Job<'a> {
         let mut references = pictures.all.iter().skip(pictures.has_source.into()).map(|pixels| pixels.grid);
         let sampling = Sampling {
             skipped_steps: roles.source.map_or(0, |(_, strength)| edit::skipped_steps(steps, strength)),
+            window: recipe.model.steps as usize,
             is_masked: roles.mask.is_some(),
             references: std::array::from_fn(|_| references.next()),
             precision: request.precision,

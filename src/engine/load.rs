@@ -162,6 +162,7 @@ impl<'a, 'r> Loading<'a, 'r> {
             if let Some((inpainting, mask)) = image.inpainting.zip(self.job.checked.pictures.mask.as_deref()) {
                 program.write(inpainting.mask, bytemuck::cast_slice(mask))?;
             }
+            program.write(image.times, &plan.sampling.times(0).bytes())?;
             program.run_reporting(image.prepare, |_| advance(0))?;
             device.synchronize().map(|()| program)
         })

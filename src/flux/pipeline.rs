@@ -1,5 +1,6 @@
 //! The graphs of a render. They run one after the other, so their arenas never need to fit together.
 
+use std::iter;
 use std::sync::Arc;
 
 use super::catalogue::Kind;
@@ -11,7 +12,7 @@ use super::{Grid, schedule};
 use crate::graph::adapters::Adapters;
 use crate::graph::{Graph, Segment};
 use crate::tensor::op::{EulerStep, Inpainting, Precision};
-use crate::tensor::{Backend, DType, View};
+use crate::tensor::{Backend, DType, HostTensor, View};
 
 /// Tokens to conditioning.
 pub struct TextGraph {
@@ -73,6 +74,8 @@ pub struct Sampling {
     pub steps: usize,
     /// The first of those, which a source picture stands in for.
     pub skipped_steps: usize,
+    /// The most steps whose modulation is computed, and held, at a time.
+    pub window: usize,
     pub is_masked: bool,
     pub references: [Option<Grid>; MAX_REFERENCES],
     pub guidance: f32,
@@ -97,6 +100,7 @@ impl Sampling {
             grid,
             steps,
             skipped_steps,
+            window: steps,
             is_masked,
             references,
             guidance,
@@ -118,12 +122,22 @@ impl Sampling {
     pub fn steps_run(self) -> usize {
         (self.steps - self.skipped_steps).max(1)
     }
+
+    pub fn windows(self) -> usize {
+        self.steps_run().div_ceil(self.window)
+    }
+
+    /// What [`ImageGraph::times`] holds for a window. The last may run on past the last step.
+    pub fn times(self, window: usize) -> HostTensor {
+        let sigmas = self.sigmas().into_iter().chain(iter::repeat(0.0));
+        schedule::embed(sigmas.skip(window * self.window).take(self.window.min(self.steps_run())))
+    }
 }
 
 /// Conditioning and noise to pixels. Denoising and decoding take turns in one arena.
 pub struct ImageGraph {
     pub graph: Graph,
-    /// Runs once, after `conditioning` is written.
+    /// Runs before each window of steps, after `conditioning` and `times` are written.
     pub prepare: Segment,
     /// Advances `latent`, after each of `schedule` has been given its row for the step.
     pub step: Segment,
@@ -132,6 +146,7 @@ pub struct ImageGraph {
     /// Turns `decoded` into `pixels`.
     pub decode: Segment,
     pub conditioning: Conditioning,
+    pub times: View,
     pub schedule: [PerStep; 2],
     pub latent: View,
     /// The tokens of each reference, in FP32.
@@ -142,11 +157,17 @@ pub struct ImageGraph {
     pub pixels: View,
 }
 
-/// A table with a row for each step, and the place where a step reads its own.
+/// A table with a row for each step, or for each of a window, and the place where a step reads its own.
 #[derive(Clone, Copy)]
 pub struct PerStep {
     pub table: View,
     pub current: View,
+}
+
+impl PerStep {
+    pub fn row(self, step: usize) -> View {
+        self.table.row(step % self.table.rows)
+    }
 }
 
 impl ImageGraph {
@@ -169,8 +190,8 @@ impl ImageGraph {
             sequence: g.state(DType::BF16, rows, transformer.conditioning_width()),
             pooled: transformer.pooled_width().map(|width| g.state(DType::BF16, 1, width)),
         };
-        let context =
-            transformer.prepare(g, conditioning, text_tokens, &grids, &sigmas[..sampling.steps_run()], guidance);
+        let times = g.state(DType::BF16, sampling.window.min(sampling.steps_run()), schedule::EMBEDDING_SIZE);
+        let context = transformer.prepare(g, conditioning, text_tokens, &grids, times, guidance);
         let prepare = g.end_segment();
 
         let steps = g.table(2, sigmas.windows(2).flat_map(|pair| [pair[1] - pair[0], pair[1]]).collect());
@@ -214,6 +235,7 @@ impl ImageGraph {
             cache,
             decode,
             conditioning,
+            times,
             schedule,
             latent,
             references,

@@ -1,6 +1,7 @@
 //! The noise levels that the sampler steps through, and their embedding.
 
 use super::catalogue::Kind;
+use crate::tensor::{DType, HostTensor};
 
 /// The width of a noise level's embedding.
 pub const EMBEDDING_SIZE: usize = 256;
@@ -23,11 +24,15 @@ fn flux2_log_shift(steps: f64, tokens: f64) -> f64 {
     if tokens > 4300.0 { at_200 } else { at_200 + (at_200 - at_10) * (steps - 200.0) / 190.0 }
 }
 
-/// Cosines and then sines of 1000 times a noise level or a guidance scale, at frequencies from 1 down to 1/10000.
-pub fn embed(level: f32) -> impl Iterator<Item = f32> {
+/// A BF16 row for each noise level or guidance scale: cosines and then sines of 1000 times it, at frequencies from 1 down
+/// to 1/10000.
+pub fn embed(levels: impl IntoIterator<Item = f32>) -> HostTensor {
     const HALF: usize = EMBEDDING_SIZE / 2;
-    let angle = move |i: usize| 1000.0 * f64::from(level) * 1e-4f64.powf(i as f64 / HALF as f64);
-    (0..HALF).map(move |i| angle(i).cos() as f32).chain((0..HALF).map(move |i| angle(i).sin() as f32))
+    let row = |level: f32| {
+        let angles = (0..HALF).map(move |i| 1000.0 * f64::from(level) * 1e-4f64.powf(i as f64 / HALF as f64));
+        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32)
+    };
+    HostTensor::from_values(DType::BF16, EMBEDDING_SIZE, levels.into_iter().flat_map(row).collect())
 }
 
 #[cfg(test)]

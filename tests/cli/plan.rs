@@ -27,6 +27,23 @@ fn dev_q4_and_bf16_flux_1_stream_nothing_on_24_gb() {
 }
 
 #[test]
+fn more_than_the_usual_steps_take_no_more_memory() {
+    for (tag, usual, more) in
+        [("flux-schnell:q8", "4", "40"), ("flux-dev:q8", "25", "100"), ("flux2-dev:q4", "50", "100")]
+    {
+        let peak = |steps| gb(&request(tag, "24GB").set("--steps", steps).json(), "peak_bytes");
+        assert_eq!(peak(more), peak(usual), "{tag}");
+    }
+}
+
+#[test]
+fn modulation_that_streams_is_computed_for_more_steps_at_a_time() {
+    for (steps, words) in [("28", "of modulation once"), ("100", "of modulation every 32 steps")] {
+        assert_decides(&request("flux-dev:bf16", "24GB").set("--steps", steps).json(), words);
+    }
+}
+
+#[test]
 fn devs_workspaces_and_its_encoder_are_within_their_targets() {
     let plan = request("flux2-dev:q8", "24GB").json();
     for (field, most) in [("denoise_workspace_bytes", 1.0), ("decode_workspace_bytes", 1.4), ("encode_peak_bytes", 2.6)]

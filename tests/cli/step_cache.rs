@@ -47,7 +47,8 @@ fn a_cache_that_skips_nothing_changes_no_pixel_and_is_recorded() {
 
 #[test]
 fn an_image_of_a_batch_takes_nothing_from_the_one_before() {
-    let request = || Run::quick().set("--steps", "3").set("--step-cache", ALWAYS);
+    // It ends in its second window of modulation.
+    let request = || Run::quick().set("--steps", "5").set("--step-cache", ALWAYS);
     let batch = request().set("--batch", "2");
     batch.run().succeeded();
     Picture::open(&batch.work("out-1.png")).assert_same_pixels(&request().set("--seed", "8").render());

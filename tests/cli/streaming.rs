@@ -128,6 +128,16 @@ fn guidance_gives_the_same_bytes_batched_in_two_forwards_and_streamed() {
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
+fn modulation_gives_the_same_bytes_in_short_resident_windows_and_in_long_streamed_ones() {
+    // Skipping all but the first block keeps so many steps quick.
+    let request =
+        || small(Run::demo("a red ring")).set("--width", "16").set("--steps", "34").set("--step-cache", "1e6");
+    let request = || request().set("--device-text-encoders", "cpu");
+    Render::new(|| request().switch("--offload")).assert_same_as(&Render::new(request));
+}
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
 fn a_card_too_small_to_decode_whole_decodes_in_tiles_and_says_so() {
     let request = || small(Run::demo("a red circle on a blue background")).set("--width", "640").set("--height", "64");
     let whole = Render::new(|| request().switch("--offload"));

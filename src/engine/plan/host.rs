@@ -78,11 +78,13 @@ impl Planner<'_> {
         let (image, resident) = (&plan.image, size(plan.image_plan.total(Home::Device)));
         let reason = if self.options.offload == Switch::On { "--offload asks for it" } else { &self.room.vram_source };
         let [from_ram, from_disk] = [Home::Host, Home::Disk].map(|home| size(plan.streamed_from(home)));
-        let once: usize = [Home::Host, Home::Disk].map(|home| plan.image_plan.bytes(image.prepare, home)).iter().sum();
+        let modulation: usize =
+            [Home::Host, Home::Disk].map(|home| plan.image_plan.bytes(image.prepare, home)).iter().sum();
         let streaming = match plan.image_plan.streams(image.step) {
             true => format!(", and streams {from_ram} from RAM and {from_disk} from disk each step"),
-            false if once > 0 => format!(", and streams {} of modulation once", size(once)),
-            false => String::new(),
+            false if modulation == 0 => String::new(),
+            false if plan.sampling.windows() == 1 => format!(", and streams {} of modulation once", size(modulation)),
+            false => format!(", and streams {} of modulation every {} steps", size(modulation), plan.sampling.window),
         };
         let mut lines = vec![format!("the transformer keeps {resident} resident{streaming}: {reason}")];
 

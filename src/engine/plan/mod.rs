@@ -22,6 +22,9 @@ use crate::{Error, ErrorKind, Precision, Switch};
 
 /// The sides of the tiles to try, in tokens.
 const TILES: [usize; 3] = [48, 32, 16];
+/// The shortest window of steps for modulation weights that stream. A longer one copies them less often, but its table
+/// pushes out blocks, which each step then copies. For FLUX.1 the sum is least at 28 in Q8_0, and at 39 in BF16.
+const STREAMING_WINDOW: usize = 32;
 
 pub struct RenderPlan {
     pub sampling: Sampling,
@@ -205,6 +208,9 @@ impl Planner<'_> {
             plan.stream_all(image.step);
         }
         plan.stream_to_fit(image.prepare, limit);
+        if plan.streams(image.prepare) && sampling.windows() > 1 && sampling.window < STREAMING_WINDOW {
+            return self.candidate(Sampling { window: STREAMING_WINDOW, ..sampling }, limit);
+        }
         if offload == Switch::Auto && !sampling.widens {
             plan.stream_to_fit(image.step, limit);
         }

@@ -68,14 +68,14 @@ struct SingleBlock {
     out: Dense,
 }
 
-/// All that does not depend on the latent, computed once for an image or a batch.
+/// All that does not depend on the latent.
 pub struct Context {
     text: View,
     text_tokens: usize,
     /// Those of the image itself, which come before its references.
     drawn_tokens: usize,
     rope: View,
-    /// A row for each step.
+    /// A row for each noise level.
     pub modulations: View,
 }
 
@@ -121,14 +121,14 @@ impl Transformer {
     }
 
     /// `conditioning` has one prompt of `text_tokens`, or a negative one and then a positive one. `grids` are
-    /// the image's and then its references'. `sigmas` are the noise levels at which [`Self::forward`] will run.
+    /// the image's and then its references'. `times` embeds the noise levels at which [`Self::forward`] will run.
     pub fn prepare(
         &self,
         g: &mut Graph,
         conditioning: Conditioning,
         text_tokens: usize,
         grids: &[Grid],
-        sigmas: &[f32],
+        times: View,
         guidance: f32,
     ) -> Context {
         let text = self.text_in.apply(g, conditioning.sequence, Activation::Identity);
@@ -142,7 +142,7 @@ impl Transformer {
         let axes = positions.flat_map(|position| position.into_iter().take(self.rope.axes.len()));
         let rope = self.rope.table(g, axes.map(|p| p as f32).collect());
 
-        let modulations = self.modulator.table(g, sigmas, guidance, conditioning.pooled);
+        let modulations = self.modulator.table(g, times, guidance, conditioning.pooled);
         Context { text, text_tokens, drawn_tokens: grids[0].tokens(), rope, modulations }
     }
 

@@ -1,8 +1,8 @@
-//! The shifts, scales and gates of every block. They do not depend on the latent, so those of all steps are computed at
-//! once, as a table with a row for each step. Each of FLUX.1's 3 billion modulation weights is then read once.
+//! The shifts, scales and gates of every block. They do not depend on the latent, so those of many steps are computed at
+//! once, as a table with a row for each. FLUX.1's 3 billion modulation weights are then read once for all of them.
 
 use crate::flux::dense::Dense;
-use crate::flux::schedule::{self, EMBEDDING_SIZE};
+use crate::flux::schedule;
 use crate::graph::Graph;
 use crate::tensor::op::{Activation, Epilogue};
 use crate::tensor::{DType, HostTensor, View};
@@ -74,10 +74,10 @@ impl Modulator {
         self.layers.iter().map(Dense::rows).sum()
     }
 
-    /// FP32, with a row for each of `sigmas`.
-    pub fn table(&self, g: &mut Graph, sigmas: &[f32], guidance: f32, pooled: Option<View>) -> View {
-        let vector = self.vector(g, sigmas, guidance, pooled);
-        let (table, mut end) = (g.state(DType::F32, sigmas.len(), self.cols()), 0);
+    /// FP32, with a row for each of `times`, which are the embeddings of noise levels.
+    pub fn table(&self, g: &mut Graph, times: View, guidance: f32, pooled: Option<View>) -> View {
+        let vector = self.vector(g, times, guidance, pooled);
+        let (table, mut end) = (g.state(DType::F32, times.rows, self.cols()), 0);
         for layer in &self.layers {
             end += layer.rows();
             layer.apply_into(g, vector, Activation::Identity, table.slice_cols(end - layer.rows()..end));
@@ -87,13 +87,8 @@ impl Modulator {
 
     /// The SiLU of the sum of the embedders. Those that are the same for every step add up in FP32, each serving as
     /// the next one's bias, so the sum is rounded once.
-    fn vector(&self, g: &mut Graph, sigmas: &[f32], guidance: f32, pooled: Option<View>) -> View {
-        let mut embed = |levels: &[f32]| {
-            let values = levels.iter().flat_map(|&level| schedule::embed(level)).collect();
-            g.constant(HostTensor::from_values(DType::BF16, EMBEDDING_SIZE, values))
-        };
-        let (time, guidance) =
-            (embed(sigmas), self.guidance_in.as_ref().map(|embedder| (embedder, embed(&[guidance]))));
+    fn vector(&self, g: &mut Graph, times: View, guidance: f32, pooled: Option<View>) -> View {
+        let guidance = self.guidance_in.as_ref().map(|embedder| (embedder, g.constant(schedule::embed([guidance]))));
         let constant_terms = Vec::from_iter(guidance.into_iter().chain(self.vector_in.as_ref().zip(pooled)));
 
         let embedders = constant_terms.iter().map(|(embedder, _)| *embedder).chain([&self.time_in]);
@@ -106,7 +101,7 @@ impl Modulator {
             let epilogue = Epilogue::Plain { bias, activation: Activation::Identity };
             bias = Some(g.linear_into(hidden, &last.weights, epilogue, sum));
         }
-        let hidden = self.time_in[0].apply(g, time, Activation::Silu);
+        let hidden = self.time_in[0].apply(g, times, Activation::Silu);
         g.linear(hidden, &self.time_in[1].weights, Epilogue::Plain { bias, activation: Activation::Silu })
     }
 }

@@ -18,7 +18,7 @@ use fluxcore::flux::lora::{Adapter, Targets};
 use fluxcore::flux::prompt::{CLIP_TOKENS, Tokens};
 use fluxcore::flux::transformer::{Prompts, Transformer};
 use fluxcore::flux::vae::{Decoder, Encoder};
-use fluxcore::flux::{Grid, encoder, synthetic};
+use fluxcore::flux::{Grid, encoder, schedule, synthetic};
 use fluxcore::graph::Graph;
 use fluxcore::graph::adapters::Adapters;
 use fluxcore::io::Checkpoint;
@@ -165,7 +165,8 @@ fn step(g: &mut Graph, transformer: &Transformer) {
         sequence: g.state(DType::BF16, TOKENS, transformer.conditioning_width()),
         pooled: transformer.pooled_width().map(|width| g.state(DType::BF16, 1, width)),
     };
-    let context = transformer.prepare(g, conditioning, TOKENS, &[GRID], &[1.0], 1.0);
+    let times = g.constant(schedule::embed([1.0]));
+    let context = transformer.prepare(g, conditioning, TOKENS, &[GRID], times, 1.0);
     let latent = g.state(DType::F32, GRID.tokens(), transformer.channels());
     transformer.forward(g, &context, context.modulations, latent, Prompts::Positive, Default::default());
 }
