@@ -46,6 +46,11 @@ impl Arch {
         ARCHES.iter().find(|arch| arch.to_string() == name)
     }
 
+    /// The shared memory that the driver adds to each block's.
+    pub(crate) fn reserved_shared(&self) -> u32 {
+        self.shared_per_sm - self.shared_per_block
+    }
+
     /// Machine code runs on later minor revisions of its own major one.
     pub(crate) fn runs_cubin(&self, target: Target) -> bool {
         self.compiles_ptx(target) && target.sm / 10 == self.sm / 10

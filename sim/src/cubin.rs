@@ -24,7 +24,8 @@ impl Cubin {
         })?;
         Ok(Self {
             ptx: String::from_utf8_lossy(ptx).replace('\0', "\n"),
-            registers: register_counts(&sections).unwrap_or_default(),
+            registers: register_counts(&sections)
+                .ok_or_else(|| Code::InvalidImage.because("the cubin's register counts cannot be read"))?,
         })
     }
 }

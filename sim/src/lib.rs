@@ -6,9 +6,9 @@
 //! |----------|----------------------------------------------------------------------------------|
 //! | `api`    | the exported `cu*` functions: pointers, locking and error codes                  |
 //! | `driver` | a context: allocations, modules, streams, events and graphs                      |
-//! | `ptx`    | text to syntax tree                                                              |
 //! | `decode` | syntax tree to program; every instruction's meaning is stated beside its grammar |
 //! | `exec`   | runs a program: warps, barriers, checked memory, TMA, tensor cores and counters  |
+//! | `ptx`    | text to syntax tree                                                              |
 //!
 //! Each layer uses only those below it. [`Context`] is the driver without its C clothing, for this crate's own tools.
 

@@ -47,14 +47,16 @@ pub fn run(folder: &Path, on_driver: bool) -> Result<Verdict> {
     let arguments: Vec<_> = arguments.iter().map(Vec::as_slice).collect();
     gpu.run(&read("kernel.ptx")?, text(&case, "entry")?, shape, &arguments)?;
 
+    let mut verdict = Err("no buffer has an expected file".into());
     for buffer in list(&case, "buffers")? {
         if let Some(file) = buffer["expected"].as_str() {
             let (name, mut got) = (text(buffer, "name")?, vec![0; number(buffer, "bytes")? as usize]);
             gpu.download(addresses[name], &mut got)?;
             compare(buffer, &got, &read(file)?).map_err(|error| format!("{name}: {error}"))?;
+            verdict = Ok(Verdict::Passed);
         }
     }
-    Ok(Verdict::Passed)
+    verdict
 }
 
 fn argument(param: &Value, addresses: &HashMap<&str, u64>, gpu: &dyn Card) -> Result<Vec<u8>> {

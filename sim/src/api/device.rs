@@ -118,22 +118,22 @@ fn describe(code: u32) -> Result<(&'static CStr, &'static CStr)> {
 /// Answers a `CU_DEVICE_ATTRIBUTE_*`. Clocks and bus widths are refused: the simulator has no speed to describe.
 fn device_attribute(&Device { arch, multiprocessors, .. }: &Device, attribute: u32) -> Result<u32> {
     Ok(match attribute {
-        1 => MAX_BLOCK_THREADS,                            // MAX_THREADS_PER_BLOCK
-        2..=4 => MAX_BLOCK[attribute as usize - 2],        // MAX_BLOCK_DIM_*
-        5..=7 => MAX_GRID[attribute as usize - 5],         // MAX_GRID_DIM_*
-        8 => DEFAULT_SHARED_BYTES,                         // MAX_SHARED_MEMORY_PER_BLOCK
-        10 => LANES as u32,                                // WARP_SIZE
-        12 | 82 => REGISTERS_PER_SM,                       // MAX_REGISTERS_PER_BLOCK, _PER_MULTIPROCESSOR
-        16 => multiprocessors,                             // MULTIPROCESSOR_COUNT
-        17 | 18 | 115 => 0,                                // KERNEL_EXEC_TIMEOUT, INTEGRATED, MEMORY_POOLS_SUPPORTED
-        38 => arch.l2_bytes,                               // L2_CACHE_SIZE
-        39 => arch.threads_per_sm,                         // MAX_THREADS_PER_MULTIPROCESSOR
-        75 => arch.sm / 10,                                // COMPUTE_CAPABILITY_MAJOR
-        76 => arch.sm % 10,                                // COMPUTE_CAPABILITY_MINOR
-        81 => arch.shared_per_sm,                          // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
-        97 => arch.shared_per_block,                       // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-        111 => arch.shared_per_sm - arch.shared_per_block, // RESERVED_SHARED_MEMORY_PER_BLOCK
-        120 | 127 => (arch.sm >= 90).into(),               // CLUSTER_LAUNCH, TENSOR_MAP_ACCESS_SUPPORTED
+        1 => MAX_BLOCK_THREADS,                     // MAX_THREADS_PER_BLOCK
+        2..=4 => MAX_BLOCK[attribute as usize - 2], // MAX_BLOCK_DIM_*
+        5..=7 => MAX_GRID[attribute as usize - 5],  // MAX_GRID_DIM_*
+        8 => DEFAULT_SHARED_BYTES,                  // MAX_SHARED_MEMORY_PER_BLOCK
+        10 => LANES as u32,                         // WARP_SIZE
+        12 | 82 => REGISTERS_PER_SM,                // MAX_REGISTERS_PER_BLOCK, _PER_MULTIPROCESSOR
+        16 => multiprocessors,                      // MULTIPROCESSOR_COUNT
+        17 | 18 | 115 => 0,                         // KERNEL_EXEC_TIMEOUT, INTEGRATED, MEMORY_POOLS_SUPPORTED
+        38 => arch.l2_bytes,                        // L2_CACHE_SIZE
+        39 => arch.threads_per_sm,                  // MAX_THREADS_PER_MULTIPROCESSOR
+        75 => arch.sm / 10,                         // COMPUTE_CAPABILITY_MAJOR
+        76 => arch.sm % 10,                         // COMPUTE_CAPABILITY_MINOR
+        81 => arch.shared_per_sm,                   // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+        97 => arch.shared_per_block,                // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        111 => arch.reserved_shared(),              // RESERVED_SHARED_MEMORY_PER_BLOCK
+        120 | 127 => (arch.sm >= 90).into(),        // CLUSTER_LAUNCH, TENSOR_MAP_ACCESS_SUPPORTED
         _ => return unsupported(format!("device attribute {attribute}")),
     })
 }

@@ -3,9 +3,8 @@
 use super::{Out, export, null_pointer, put, unsupported};
 use crate::driver::Handle;
 
-/// `CU_MEMHOSTALLOC_PORTABLE` and `CU_MEMHOSTALLOC_WRITECOMBINED`.
-const KNOWN_HOST_FLAGS: u32 = 0x1 | 0x4;
-const REGISTER_PORTABLE: u32 = 0x1;
+/// `CU_MEMHOSTALLOC_WRITECOMBINED`, which changes no result. Locked memory belongs to one context, so none is portable.
+const WRITE_COMBINED: u32 = 0x4;
 
 export! {
     fn cuMemGetInfo_v2(driver, free: Out<u64>, total: Out<u64>) {
@@ -23,7 +22,7 @@ export! {
     }
 
     fn cuMemHostAlloc(driver, pointer: Out<*mut u8>, bytes: usize, flags: u32) {
-        if flags & !KNOWN_HOST_FLAGS != 0 {
+        if flags & !WRITE_COMBINED != 0 {
             return unsupported(format!("page-locked memory with flags {flags:#x}"));
         }
         put(pointer, || driver.current()?.allocate_pinned(bytes))
@@ -37,7 +36,7 @@ export! {
     }
 
     fn cuMemHostRegister_v2(driver, pointer: *mut u8, bytes: usize, flags: u32) {
-        if flags & !REGISTER_PORTABLE != 0 {
+        if flags != 0 {
             return unsupported(format!("registering memory with flags {flags:#x}"));
         }
         // SAFETY: the driver API asks the same of its callers.

@@ -9,9 +9,6 @@ use crate::driver::Handle;
 use crate::error::{Code, Result, ensure};
 
 // `CU_FUNC_ATTRIBUTE_*`
-const MAX_THREADS_PER_BLOCK: u32 = 0;
-const SHARED_SIZE_BYTES: u32 = 1;
-const NUM_REGS: u32 = 4;
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
 const PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
 
@@ -32,17 +29,6 @@ export! {
         // SAFETY: the caller passes a C string.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         put(function, || driver.owner(module)?.function(module, &name))
-    }
-
-    fn cuFuncGetAttribute(driver, value: Out<u32>, attribute: u32, function: Handle) {
-        let resources = driver.owner(function)?.resources(function)?;
-        put(value, || match attribute {
-            MAX_THREADS_PER_BLOCK => Ok(resources.max_threads),
-            SHARED_SIZE_BYTES => Ok(resources.static_shared_bytes),
-            NUM_REGS => Ok(resources.registers),
-            MAX_DYNAMIC_SHARED_SIZE_BYTES => Ok(resources.max_dynamic_shared_bytes),
-            _ => unsupported(format!("reading function attribute {attribute}")),
-        })
     }
 
     fn cuFuncSetAttribute(driver, function: Handle, attribute: u32, value: i32) {

@@ -42,8 +42,7 @@ impl<'a> Decoder<'a> {
         }
         if saturates {
             let (low, high) = range(to);
-            let exact = move |a: u64| if from.is_signed() { i128::from(a as i64) } else { i128::from(a) };
-            self.map1(value, value, move |a| exact(a).clamp(low, high) as u64);
+            self.map1(value, value, move |a| exact(a, from).clamp(low, high) as u64);
         }
         self.extract(d, value, 0, to);
         Ok(())
@@ -61,12 +60,11 @@ impl<'a> Decoder<'a> {
             return Ok(());
         }
         let a = self.extended(a, from, 64);
-        let exact = move |a: u64| if from.is_signed() { i128::from(a as i64) } else { i128::from(a) };
         match (to, to.element_format()) {
-            (Type::F64, _) if rounding == Rounding::NearestEven => self.map1(d, a, move |a| exact(a) as f64),
+            (Type::F64, _) if rounding == Rounding::NearestEven => self.map1(d, a, move |a| exact(a, from) as f64),
             (Type::F32 | Type::F16 | Type::BF16, Some(format)) => self.map1(d, a, move |a| {
-                let nearest = exact(a) as f64;
-                format.encode(round_to_odd(nearest, (exact(a) - nearest as i128) as f64), rounding)
+                let nearest = exact(a, from) as f64;
+                format.encode(round_to_odd(nearest, (exact(a, from) - nearest as i128) as f64), rounding)
             }),
             _ => return unimplemented("this conversion"),
         }
@@ -223,6 +221,10 @@ impl<'a> Decoder<'a> {
 }
 
 /// The least and greatest values of an integer type.
+fn exact(extended: u64, ty: Type) -> i128 {
+    if ty.is_signed() { i128::from(extended as i64) } else { i128::from(extended) }
+}
+
 fn range(ty: Type) -> (i128, i128) {
     let low = if ty.is_signed() { -1 << (ty.bits() - 1) } else { 0 };
     (low, low + (1 << ty.bits()) - 1)

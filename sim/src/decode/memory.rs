@@ -56,6 +56,9 @@ impl<'a> Decoder<'a> {
             return self.load_elements(address, at_known_offset, ty, &targets);
         };
         // The compiler widened this load over bytes that it will not use, and which need not have been written.
+        if !at_known_offset {
+            self.emit(move |machine| machine.check_alignment(address, ty.bytes() as usize * count));
+        }
         let base = self.temporary(address.base.bits);
         self.copy(base, address.base);
         for (first, target) in (0..).step_by(ty.bytes() as usize).zip(targets) {

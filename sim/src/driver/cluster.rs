@@ -31,7 +31,7 @@ impl Context {
     pub fn max_active_clusters(&self, function: Handle, shape: LaunchShape) -> Result<u32> {
         let (cluster, arch) = (self.check_shape(function, shape)?, self.device.arch);
         let Resources { resident_warps, static_shared_bytes, .. } = self.resources(function)?;
-        let reserved = arch.shared_per_sm - arch.shared_per_block;
+        let reserved = arch.reserved_shared();
         let by_memory = arch.shared_per_sm / (static_shared_bytes + shape.dynamic_shared_bytes + reserved).max(1);
         let by_warps = resident_warps.min(arch.threads_per_sm / LANES as u32) / shape.warps();
         let per_sm = by_memory.min(by_warps).min(MAX_BLOCKS_PER_SM);

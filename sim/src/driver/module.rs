@@ -33,7 +33,7 @@ pub struct Function {
     max_dynamic_shared_bytes: u32,
 }
 
-/// What `cuFuncGetAttribute` can tell.
+/// What a kernel takes of an SM.
 pub struct Resources {
     pub max_threads: u32,
     pub registers: u32,

@@ -227,6 +227,15 @@ impl Machine<'_> {
         }
     }
 
+    /// The alignment of a load that is made in parts.
+    pub fn check_alignment(&self, address: Address, bytes: usize) -> Outcome {
+        let addresses = self.addresses(address);
+        each_lane(self.active).try_for_each(|lane| {
+            let space = address.space.unwrap_or_else(|| space_of(addresses[lane]));
+            Access { verb: "read", space, lane, address: addresses[lane], bytes }.aligned(bytes).map(drop)
+        })
+    }
+
     #[inline(always)]
     pub fn load<const N: usize>(&mut self, address: Address, out: &mut Words) -> Outcome {
         self.route(Direction::Load, address, N, |machine, space, addresses, lanes| {

@@ -5,6 +5,7 @@ use super::block::{Block, Blocks};
 use super::ordering::Horizon;
 use super::presets::{Place, coordinates};
 use super::warp::{Pause, Warp};
+use super::wgmma::WARPGROUP;
 use super::{ALL_LANES, Counters, Fault, LANES, Launch, Mask, Outcome};
 use crate::error::{Error, Result};
 
@@ -133,9 +134,9 @@ impl<'a> Cluster<'a> {
             return Ok(());
         }
         let warps = &self.warps[rank * per_block..][..per_block];
-        for group in warps.chunks(4) {
+        for group in warps.chunks(WARPGROUP) {
             let count = group[0].status.wgmmas;
-            if group.iter().any(|warp| warp.status.wgmmas != count) || group.len() < 4 && count > 0 {
+            if group.iter().any(|warp| warp.status.wgmmas != count) || group.len() < WARPGROUP && count > 0 {
                 return Err(Fault::misuse(0, "the four warps of a warpgroup did not all issue the same wgmmas"));
             }
         }

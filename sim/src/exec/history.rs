@@ -98,7 +98,7 @@ impl History {
             State::Unwritten if state == State::Atomic => return Err(Hazard::Unwritten),
             State::InFlight if !commutes => return Err(Hazard::InFlight(self.writer)),
             State::Signalled | State::Bulk => self.check_landed(clock)?,
-            State::Mbarrier if !matches!(state, State::Mbarrier | State::Unwritten) => return Err(Hazard::Mbarrier),
+            State::Mbarrier if state != State::Unwritten => return Err(Hazard::Mbarrier),
             _ if !commutes && !clock.orders(self.writer, now) => return Err(Hazard::AfterWrite(self.writer)),
             _ => {}
         }

@@ -199,7 +199,8 @@ impl Machine<'_> {
             if found.rank != machine.blocks.rank() {
                 return Err(machine.misuse("only a block's own mbarriers can be waited for"));
             }
-            let barrier = &machine.blocks.own.mbarriers.all[found.index];
+            let mbarriers = &machine.blocks.own.mbarriers;
+            let barrier = &mbarriers.all[found.index];
             let present = u64::from(barrier.phase);
             let passing = lanes
                 & match phase {
@@ -207,6 +208,13 @@ impl Machine<'_> {
                     Phase::Token(_) => mask_of(|lane| wanted[lane] < present),
                 };
             if passing != 0 {
+                // A parity also matches while the phase before the wanted one lasts, so that must be known to be over.
+                let before = Ticket::new(Queue::Mbarrier, mbarriers.owner(found.index), barrier.turns - 1);
+                if matches!(phase, Phase::Parity(_)) && present >= 2 && !machine.clock.outlasts(before) {
+                    return Err(
+                        machine.misuse("the wait may pass two phases early; a wait for the one between is missing")
+                    );
+                }
                 machine.clock.horizon.join(&barrier.completed);
             }
             over |= passing;

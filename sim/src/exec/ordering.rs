@@ -267,7 +267,8 @@ impl Clock {
         self.horizon.over.add(Ticket::new(queue, self.warp, self.closed[queue as usize].saturating_sub(newest)));
     }
 
-    /// One entry cannot name any set of lanes, so this covers the lower lanes too. It is exact for lane 0 and for all.
+    /// One entry cannot name any set of lanes, so this covers the lower lanes too. It is exact for lane 0 and for all,
+    /// except that it also covers what any lane did before the warp's last fence or arrival.
     fn latest(&self, lanes: Mask) -> Stamp {
         self.stamp(if lanes == ALL_LANES { WHOLE_WARP } else { lanes.ilog2() as usize })
     }

@@ -5,7 +5,7 @@
 
 use super::columns::{self, Column};
 use super::operand::Form;
-use super::tensor_core::whole_number;
+use super::tensor_core::{Fragment, whole_number};
 use super::truncation::Adder;
 use crate::minifloat::Format;
 
@@ -123,6 +123,12 @@ impl Slab {
             }
         }
         self.take_panels(&halves, form);
+    }
+
+    /// Takes its rows from the four registers of an A fragment.
+    #[inline(always)]
+    pub fn take_fragment(&mut self, form: Form, a: [&Fragment; 4]) {
+        self.take_words(form, |row, word| a[row / 8 + word / 4 * 2][row % 8 * 4 + word % 4]);
     }
 
     /// Adds the product of this slab and the columns of B in `panel`.

@@ -15,6 +15,7 @@ use super::loans::{Role, Slot};
 use super::ordering::{Queue, WHOLE_WARP};
 use super::product::SLAB_ROWS;
 use super::tensor_memory::Use;
+use super::wgmma::WARPGROUP;
 use super::{ALL_LANES, Address, Fault, LANES, Machine, Outcome, Reg, Rules};
 
 #[derive(Clone, Copy)]
@@ -140,7 +141,7 @@ impl Machine<'_> {
 
     fn corner(&self, transfer: &Transfer) -> Outcome<Corner> {
         let address = (self.uniform(transfer.address.base)? as u32).wrapping_add(transfer.address.offset as u32);
-        let (lane, own) = (address as usize >> 16, self.warp_in_block() % 4 * LANES);
+        let (lane, own) = (address as usize >> 16, self.warp_in_block() % WARPGROUP * LANES);
         let lanes = if let Shape::Lanes = transfer.shape { LANES } else { SLAB_ROWS };
         if lane < own || lane + lanes > own + LANES || !lane.is_multiple_of(lanes) {
             let (last, own_last) = (lane + lanes - 1, own + LANES - 1);

@@ -70,7 +70,7 @@ impl Adder {
     ) -> [Fragment; 4] {
         let forms = formats.map(|format| Form { element: Element::Float(format), mn_major: false, negated: false });
         let (mut slab, mut panel, mut packed) = (Slab::default(), Panel::default(), Packed::EMPTY);
-        slab.take_words(forms[0], |row, word| a[row / 8 + word / 4 * 2][row % 8 * 4 + word % 4]);
+        slab.take_fragment(forms[0], a);
         for (index, word) in packed.0.as_chunks_mut().0.iter_mut().enumerate() {
             *word = b[index % 8 / 4][index / 8 * 4 + index % 4].to_le_bytes();
         }
@@ -99,7 +99,9 @@ impl Machine<'_> {
     #[inline(always)]
     pub(super) fn accumulation(&self, asked: Accumulation, forms: [Form; 2]) -> Accumulation {
         match forms.map(|form| form.element) {
-            [Element::Float(a), Element::Float(b)] => self.adder([a, b]).map_or(asked, Accumulation::Truncating),
+            [Element::Float(a), Element::Float(b)] if a != Format::F16 => {
+                self.adder([a, b]).map_or(asked, Accumulation::Truncating)
+            }
             _ => asked,
         }
     }

@@ -9,7 +9,7 @@ use super::ordering::{Queue, WHOLE_WARP};
 use super::product::{Accumulation, MAX_PANELS, Packed, Panel, Slab, Sums};
 use super::{ALL_LANES, LANES, Machine, Outcome, Reg, Registers};
 
-const WARPGROUP: usize = 4;
+pub(super) const WARPGROUP: usize = 4;
 
 pub struct Wgmma {
     pub d: Vec<Reg>,
@@ -40,7 +40,7 @@ impl Machine<'_> {
             Multiplicand::Fragment(a, slots) => {
                 self.lend(slots, Role::Multiplicand, ticket)?;
                 let a = [a[0], a[1], a[2], a[3]].map(|reg| self.registers.cells::<u32>(reg));
-                slab.take_words(op.forms[0], |row, word| a[row / 8 + word / 4 * 2][row % 8 * 4 + word % 4]);
+                slab.take_fragment(op.forms[0], a);
                 None
             }
         };

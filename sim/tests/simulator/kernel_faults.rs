@@ -86,6 +86,8 @@ fn bytes_that_the_compiler_marks_as_unused_may_be_unwritten() {
     let body = |pragma| format!("st.shared.u32 [%own+4], 7; {pragma} ld.shared.v2.u32 {{%r1, %r0}}, [%own];");
     assert_eq!(run(1, &body(".pragma \"used_bytes_mask 240\";")), Ok(vec![7]));
     assert_fails(run(1, &body("")), LaunchFailed, "unwritten");
+    let misaligned = body(".pragma \"used_bytes_mask 15\";").replace("}, [%own]", "}, [%own+4]");
+    assert_fails(run(1, &misaligned), MisalignedAddress, "misaligned");
 }
 
 /// Each thread writes its word, reads that of thread `t ^ distance`, and writes its own again.

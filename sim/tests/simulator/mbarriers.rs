@@ -57,6 +57,29 @@ fn a_wait_for_the_wrong_parity_passes_at_once_and_orders_nothing() {
 }
 
 #[test]
+fn a_wait_that_skips_a_phase_fails_even_if_its_producer_happens_to_be_ahead() {
+    let (first, second) = (wait("%bar"), wait("%bar").replace("], 0, 1000", "], 1, 1000"));
+    let ahead = |waits: &str| {
+        let body =
+            format!("{} setp.eq.u32 %p0, %warp, 0; @!%p0 bra consume; {ARRIVE} {ARRIVE} bra end;", init([32, 1]));
+        Pipeline::new("sm_90a", 1, 64, &format!("{body} consume: {waits} end:"))
+    };
+    ahead(&second).fails("two phases early");
+    // The producer sees the first phase end, and tells the consumer through another mbarrier.
+    let told = format!("{ARRIVE} {first} @%first mbarrier.arrive.shared.b64 _, [%bar+8]; {ARRIVE}");
+    let kernel = ahead(&format!("{} {second}", wait("%bar+8"))).with(&format!("{ARRIVE} {ARRIVE}"), &told);
+    assert_eq!(kernel.run(), Ok(vec![0; 64]));
+}
+
+#[test]
+fn an_mbarrier_is_initialised_again_only_after_it_is_invalidated() {
+    let inval = "@%first mbarrier.inval.shared.b64 [%bar]; @%first mbarrier.inval.shared.b64 [%bar+8];";
+    let kernel = Pipeline::new("sm_90a", 1, 32, &format!("{0} {inval} {0}", init([1, 1])));
+    assert_eq!(kernel.run(), Ok(vec![0; 32]));
+    kernel.without(inval).fails("an mbarrier.inval is missing");
+}
+
+#[test]
 fn a_kernel_may_peek_at_a_phase_that_only_it_can_end() {
     let body = format!(
         "{} mbarrier.test_wait.parity.shared.b64 %p0, [%bar], 0; selp.b32 %r1, 1, 0, %p0;
