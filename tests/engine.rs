@@ -250,11 +250,12 @@ fn a_render_that_is_cancelled_at_any_stage_does_not_harm_the_next() {
     let _turn = take_turn();
     let (request, stages) = (request("demo", RED), [Stage::Encode, Stage::LoadModel, Stage::Denoise]);
     let expected = fresh(&request);
-    for (offload, at) in [Switch::Auto, Switch::On].into_iter().flat_map(|offload| stages.map(|stage| (offload, stage)))
-    {
+    let midway = [Switch::Auto, Switch::On].into_iter().flat_map(|offload| stages.map(|stage| (offload, stage, 1)));
+    let at_the_start = [Stage::LoadEncoder, Stage::Prepare, Stage::Decode].map(|stage| (Switch::On, stage, 0));
+    for (offload, at, after) in midway.chain(at_the_start) {
         let engine = engine(|memory| (memory.offload, memory.keep_encoder_in_ram) = (offload, Switch::On));
         let stop =
-            |stage, done| if stage == at && done > 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+            |stage, done| if stage == at && done >= after { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
         assert_eq!(render_watched(&engine, &request, stop).err().unwrap().kind(), ErrorKind::Cancelled);
         assert!(render(&engine, &request).rgb == expected, "{offload:?} {at}");
     }
@@ -262,7 +263,7 @@ fn a_render_that_is_cancelled_at_any_stage_does_not_harm_the_next() {
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
-fn memory_that_is_taken_after_the_plan_leads_to_a_smaller_plan_or_an_error_that_passes() {
+fn memory_that_is_taken_after_the_plan_is_an_error_that_passes() {
     let (_turn, card) = take_turn();
     let (request, engine) = (request("demo", RED), engine(|memory| memory.prompt_cache = ByteSize(0)));
     let rob_at = |at: Stage| {

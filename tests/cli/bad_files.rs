@@ -81,13 +81,16 @@ fn a_file_that_holds_no_weights_is_refused() {
     }
 }
 
+/// What a refusal says under each of `WEIGHT_FLAGS`.
+const WANTED: [&str; 3] = ["not a FLUX transformer", "not a FLUX.2 VAE", "not a Qwen3"];
+
 #[test]
 fn one_network_in_the_place_of_another_is_refused() {
     let mix_ups = [
-        ("--transformer", "vae-f32-diffusers.safetensors", "transformer"),
-        ("--transformer", "qwen3-8b.gguf", "transformer"),
-        ("--vae", "transformer-bf16.safetensors", "VAE"),
-        ("--text-encoder", "transformer-bf16.safetensors", "encoder|Qwen3"),
+        ("--transformer", "vae-f32-diffusers.safetensors", WANTED[0]),
+        ("--transformer", "qwen3-8b.gguf", WANTED[0]),
+        ("--vae", "transformer-bf16.safetensors", WANTED[1]),
+        ("--text-encoder", "transformer-bf16.safetensors", WANTED[2]),
     ];
     for (flag, file, wanted) in mix_ups {
         Run::long().set(flag, tiny::path("files").join(file)).assert_refused(&[file, wanted]);
@@ -99,7 +102,7 @@ fn weights_of_an_unrelated_model_are_refused() {
     let checkpoint = Checkpoint::from([("classifier.weight".into(), Tensor::filled(&[32, 32], 1.0))]);
     let gguf = containers::gguf(&checkpoint, &[("general.architecture", Field::Text("bert"))]);
     for (name, bytes) in [("other.safetensors", containers::safetensors(&checkpoint)), ("other.gguf", gguf)] {
-        for (flag, wanted) in WEIGHT_FLAGS.into_iter().zip(["transformer", "VAE", "encoder|Qwen3"]) {
+        for (flag, wanted) in WEIGHT_FLAGS.into_iter().zip(WANTED) {
             Run::long().file(flag, name, &bytes).assert_refused(&[name, wanted]);
         }
     }
@@ -119,7 +122,7 @@ fn an_encoder_that_does_not_belong_to_the_transformer_is_refused_with_the_widths
 fn a_file_that_is_no_tokenizer_is_refused() {
     let whole = json_bytes(tokenizer::QWEN3.definition());
     for bytes in [&whole[..whole.len() / 2], b"{}", b"\xff\xfe"] {
-        Run::long().file("--tokenizer", "words.json", bytes).assert_refused(&["words.json", "tokenizer"]);
+        Run::long().file("--tokenizer", "words.json", bytes).assert_refused(&["words.json", "not a usable tokenizer"]);
     }
 }
 

@@ -1,6 +1,5 @@
 //! `fluxcore bench render`. These check what it reports and how, and never how fast anything is.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -12,10 +11,6 @@ fn bench(model: &str) -> Run {
     Run::of(&["bench", "render"]).model(model).set("--device", "cpu")
 }
 
-fn report(run: Run) -> Value {
-    serde_json::from_slice(&run.switch("--json").run().succeeded().stdout).unwrap()
-}
-
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
 }
@@ -23,7 +18,7 @@ fn number(value: &Value) -> f64 {
 #[test]
 fn the_json_has_each_stage_and_its_figures_agree() {
     let started = Instant::now();
-    let report = report(bench("demo").set("--steps", "3").set("--warmup", "2").set("--repeats", "1"));
+    let report = bench("demo").set("--steps", "3").set("--warmup", "2").set("--repeats", "1").json();
     assert_eq!([&report["steps"], &report["warmup"], &report["repeats"], &report["width"]], [3, 2, 1, 128]);
     assert!(report["device"].as_str().unwrap().starts_with("CPU") && report["simulated"] == false, "{report}");
 
@@ -46,9 +41,7 @@ fn the_json_has_each_stage_and_its_figures_agree() {
 #[test]
 fn what_a_launcher_does_before_its_exec_is_not_counted() {
     let started = Instant::now();
-    let script = r#"sleep 1; exec "$0" bench render demo --device cpu --repeats 1 --json"#;
-    let output = Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_fluxcore")]).output().unwrap();
-    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let report = bench("demo").set("--repeats", "1").after("sleep 1").json();
     assert!(number(&report["first_image_seconds"]) < started.elapsed().as_secs_f64() - 1.0, "{report}");
 }
 
@@ -64,7 +57,7 @@ fn the_table_names_the_model_and_device_and_nothing_is_left_behind() {
 
 #[test]
 fn steps_that_may_be_skipped_are_given_no_rate() {
-    let report = report(bench("demo").set("--step-cache", "1e6").set("--warmup", "0").set("--repeats", "1"));
+    let report = bench("demo").set("--step-cache", "1e6").set("--warmup", "0").set("--repeats", "1").json();
     for timing in [&report["step"], &report["stages"][4]] {
         assert!(number(&timing["seconds"]) > 0.0 && timing["tflop_per_second"].is_null(), "{timing}");
     }
@@ -82,7 +75,7 @@ fn bad_settings_are_refused() {
 fn a_simulated_run_says_so_and_uses_the_vram_that_was_planned() {
     let run = || bench("demo").on_gpu("sm_89").set("--warmup", "0").set("--repeats", "1");
     assert!(String::from_utf8_lossy(&run().run().succeeded().stdout).contains("SIMULATED"));
-    let report = report(run());
+    let report = run().json();
     assert_eq!(report["simulated"], true);
     assert_eq!(report["vram_peak_bytes"], report["peak_bytes"]);
 }
@@ -103,7 +96,7 @@ fn load(device: &str) -> Run {
 
 #[test]
 fn load_times_every_method_and_its_rates_follow() {
-    let report = report(load("cpu"));
+    let report = load("cpu").json();
     assert!(report["bytes"] == 9_000_001 && report["device"].is_null() && number(&report["staging_bytes"]) <= 512e6);
     let rows = report["methods"].as_array().unwrap();
     let cold = Vec::from_iter(rows.iter().filter(|row| row["cold"] == true).map(|row| row["method"].as_str().unwrap()));
@@ -129,7 +122,7 @@ fn load_uploads_to_a_gpu_and_says_if_it_is_simulated() {
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn kernels_times_each_shape_once_and_accounts_for_all_of_a_step() {
     let run = Run::of(&["bench", "kernels"]).model("demo").on_gpu("sm_89").set("--width", "16").set("--height", "16");
-    let report = report(run.set("--device-text-encoders", "cpu"));
+    let report = run.set("--device-text-encoders", "cpu").json();
     let step = Vec::from_iter(report["kernels"].as_array().unwrap().iter().filter(|row| row["stage"] == "step"));
     let flop = |row: &&Value| {
         number(&row["count"]) * number(&row["seconds"]) * row["tflop_per_second"].as_f64().unwrap_or(0.0)
@@ -149,7 +142,7 @@ fn kernels_times_the_products_of_the_precision_that_is_asked_for() {
         run.set("--width", "16").set("--height", "16")
     };
     for precision in ["int8", "fp8"] {
-        let report = report(run("sm_89").set("--precision", precision));
+        let report = run("sm_89").set("--precision", precision).json();
         let all = || report["kernels"].as_array().unwrap().iter();
         let rows = |prefix: String| all().filter(move |row| row["kernel"].as_str().unwrap().starts_with(&prefix));
         let flop = |row: &Value| number(&row["count"]) * number(&row["seconds"]) * number(&row["tflop_per_second"]);

@@ -175,7 +175,7 @@ fn a_page_or_a_pointer_is_no_model_even_if_no_hash_is_known() {
 #[test]
 fn a_mirror_that_takes_only_get_and_never_redirects_is_enough() {
     let server = Server::start(None, |request| match (request.method.as_str(), content(&request.path)) {
-        ("GET", bytes) => Answer::ranged(request, &bytes).header("etag", sha256_etag(&bytes)),
+        ("GET", bytes) => unredirected(request, &bytes),
         _ => Answer::new(405),
     });
     // Such a mirror tells no size in advance, so the file that is missing is one that any disk has room for.

@@ -2,10 +2,8 @@
 
 use std::fs;
 
-use serde_json::Value;
-
 use crate::support::drawing::quarters;
-use crate::support::{Golden, Picture, Run};
+use crate::support::{Golden, Picture, Render, Run};
 use crate::tiny;
 
 fn swapped(run: Run, flag: &'static str) -> Run {
@@ -85,15 +83,10 @@ fn pictures_take_the_vram_that_was_planned_and_give_the_same_bytes_streamed() {
     for request in requests {
         let [resident, streamed] = ["--no-offload", "--offload"].map(|flag| {
             let request = || request().switch(flag).set("--max-pinned-ram", "1GB");
-            let (plan, run) = (request().plan(), request());
-            let report = run.input("report.jsonl", "");
-            let run = run.env("SIMGPU_REPORT", &report);
-            let (picture, outcome) = run.render_with_outcome();
-            let last: Value =
-                serde_json::from_str(fs::read_to_string(report).unwrap().lines().last().unwrap()).unwrap();
-            assert_eq!(last["vram_peak_bytes"], plan["peak_bytes"], "{outcome}");
+            let (plan, render) = (request().plan(), Render::new(request()));
+            render.assert_peak_is_that_of(&plan);
             assert_eq!(plan["streamed_bytes"] != 0, flag == "--offload");
-            picture.bytes
+            render.picture.bytes
         });
         assert!(resident == streamed);
     }

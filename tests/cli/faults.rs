@@ -8,6 +8,8 @@ use crate::support::{Picture, Run};
 
 /// No file can grow past 4 KiB, which to a writer is the same as a disk that fills.
 const FULL_DISK: &str = "ulimit -f 8";
+/// Not even root can make a folder there.
+const NO_HOME: &str = "/proc/nobody";
 
 /// Makes a stream a pipe whose reader has gone.
 fn closed_pipe(stream: u8) -> String {
@@ -77,17 +79,16 @@ fn a_closed_pipe_is_an_error_only_if_it_was_to_take_the_image() {
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
-fn a_home_that_cannot_be_written_costs_a_warning_unless_a_model_must_go_there() {
-    // Not even root can make a folder there.
-    let home = "/proc/nobody";
-    let (picture, outcome) = on_gpu().env("HOME", home).render_with_outcome();
-    outcome.assert_warns(&[home, "--cache-dir"]);
+fn a_home_that_cannot_be_written_costs_a_render_only_a_warning() {
+    let (picture, outcome) = on_gpu().env("HOME", NO_HOME).render_with_outcome();
+    outcome.assert_warns(&[NO_HOME, "--cache-dir"]);
     assert!(picture.bytes == on_gpu().set("--self-check", "0").render().bytes);
+}
 
-    Run::of(&["list"]).env("HOME", home).run().succeeded();
-    Run::quick().after("unset HOME").render();
-    let outcome = Hub::new().pull(KLEIN).env("HOME", home).run();
-    outcome.assert_error(outcome.code().unwrap().max(1), &[home, "--models-dir"]);
+#[test]
+fn a_home_that_cannot_be_written_stops_a_pull_but_not_a_list() {
+    Run::of(&["list"]).env("HOME", NO_HOME).run().succeeded();
+    Hub::new().pull(KLEIN).env("HOME", NO_HOME).assert_fails(&[NO_HOME, "--models-dir"]);
 }
 
 #[test]

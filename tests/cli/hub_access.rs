@@ -10,10 +10,8 @@ use crate::support::server::{Answer, Request, Server};
 
 const TOKEN: &str = "hf_madeUpForThisTest";
 
-/// A hub that needs no redirect.
 fn directly(request: &Request) -> Answer {
-    let bytes = content(&request.path);
-    Answer::ranged(request, &bytes).header("etag", sha256_etag(&bytes))
+    unredirected(request, &content(&request.path))
 }
 
 #[test]

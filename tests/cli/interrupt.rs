@@ -24,11 +24,12 @@ fn ctrl_c_during_a_batch_keeps_the_finished_pictures_and_only_those() {
 
     let outcome = running.finish();
     assert_eq!(outcome.code(), Some(130), "{outcome}");
-    let mut announced = outcome.paths();
-    announced.sort();
-    assert_eq!(run.written(), announced);
-    for name in announced {
-        assert_eq!(Picture::open(&run.work(name)).size, (48, 32));
+    // The signal may come between a picture's rename and its line.
+    let (written, announced) = (run.written(), outcome.paths());
+    assert!(announced.iter().all(|name| written.iter().any(|file| file == name)), "{outcome}");
+    assert!(written.len() <= announced.len() + 1, "{outcome}");
+    for name in written {
+        assert_eq!(Picture::open(&run.work(&name)).size, (48, 32));
     }
 }
 

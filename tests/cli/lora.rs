@@ -4,9 +4,9 @@
 
 use std::sync::OnceLock;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::support::{Golden, PASS_MARK, Picture, Run, shown};
+use crate::support::{Golden, Outcome, PASS_MARK, Picture, Render, Run, shown};
 use crate::tiny::adapter::Kind::{Difference, Dora, Loha, Lokr, Lora};
 use crate::tiny::adapter::{Adapter, Norms, floats};
 use crate::tiny::containers::safetensors;
@@ -101,7 +101,11 @@ fn with(run: Run, adapters: &Adapters) -> Run {
 /// No tensor may be left out.
 #[track_caller]
 fn assert_draws(run: Run, expected: &Picture) -> Picture {
-    let (picture, outcome) = run.render_with_outcome();
+    assert_drew(run.render_with_outcome(), expected)
+}
+
+#[track_caller]
+fn assert_drew((picture, outcome): (Picture, Outcome), expected: &Picture) -> Picture {
     outcome.assert_warns_only_of_the_size();
     let psnr = picture.psnr(expected);
     println!("with: {psnr:.1} dB");
@@ -450,13 +454,9 @@ fn four_kinds_at_once_on_a_gpu_match_merged_weights_resident_or_streamed_in_the_
         let plan = plan.set("--steps", "1").words(&Vec::from_iter(words.iter().map(String::as_str))).json();
         assert_eq!(plan["streamed_bytes"] != 0, offloads, "{plan:#}");
 
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let report = folder.path().join("report.jsonl");
-        let picture = assert_draws(with(on_gpu(Run::quick()), &adapters).env("SIMGPU_REPORT", &report), &expected);
-        let last: Value =
-            serde_json::from_str(std::fs::read_to_string(report).unwrap().lines().last().unwrap()).unwrap();
-        assert_eq!(last["vram_peak_bytes"], plan["peak_bytes"]);
-        picture
+        let render = Render::new(with(on_gpu(Run::quick()), &adapters));
+        render.assert_peak_is_that_of(&plan);
+        assert_drew((render.picture, render.outcome), &expected)
     });
     assert!(resident.bytes == streamed.bytes);
 }

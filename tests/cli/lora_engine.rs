@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Mutex;
 
-use fluxcore::{ByteSize, DeviceChoice, Engine, Lora, Options, Progress, Request, Stage};
+use fluxcore::{ByteSize, DeviceChoice, Engine, Lora, Options, Progress, Request, Stage, Switch};
 
 use crate::tiny::adapter::{Adapter, Kind};
 use crate::tiny::dialect::DIFFUSERS;
@@ -37,6 +37,7 @@ struct Render {
 fn engine() -> Engine {
     let mut options = Options::default();
     (options.device, options.text_encoders_on_cpu) = (DeviceChoice::Cuda(0), true);
+    (options.cache_dir, options.kernels.self_check) = (None, Switch::Off);
     Engine::new(options)
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::hub::{in_models, online, put, sha256_etag, tree};
+use crate::support::hub::{in_models, online, put, tree, unredirected};
 use crate::support::server::{Answer, Server};
 use crate::support::{Golden, Run};
 use crate::tiny;
@@ -28,7 +28,7 @@ fn contents(file: &str) -> Vec<u8> {
 /// A hub whose files are the tiny `flux-dev:q8`.
 fn hub() -> Server {
     Server::start(None, |request| match file_at(&request.path).map(contents) {
-        Some(bytes) => Answer::ranged(request, &bytes).header("etag", sha256_etag(&bytes)),
+        Some(bytes) => unredirected(request, &bytes),
         None => Answer::new(404),
     })
 }

@@ -3,8 +3,6 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use serde_json::Value;
-
 use crate::support::{Picture, Run};
 
 #[test]
@@ -183,7 +181,7 @@ fn a_prompt_beyond_ascii_is_recorded_as_utf8_and_survives_in_the_parameters() {
     let picture = Run::quick().words(&[prompt]).set("--seed", u64::MAX.to_string()).render();
     assert_eq!(picture.utf8_text["mold:prompt"], prompt);
 
-    let parameters: Value = serde_json::from_str(picture.text("fluxcore:parameters")).unwrap();
+    let parameters = picture.parameters();
     assert_eq!(parameters["prompt"], prompt);
     for (key, value) in [("seed", u64::MAX), ("steps", 1), ("width", 48), ("height", 32)] {
         assert_eq!(parameters[key], value, "{key}");
@@ -196,8 +194,9 @@ fn no_metadata_keeps_the_prompt_out_of_the_file() {
     assert!(bare.latin1_text.is_empty() && bare.utf8_text.is_empty());
     bare.assert_same_pixels(&Run::quick().render());
 
-    let jpeg = Run::quick().switch("--no-metadata").set("--output", "out.jpg").render();
-    assert!(!String::from_utf8_lossy(&jpeg.bytes).contains("a red fox"));
+    let tells =
+        |run: Run| String::from_utf8_lossy(&run.set("--output", "out.jpg").render().bytes).contains("a red fox");
+    assert!(tells(Run::quick()) && !tells(Run::quick().switch("--no-metadata")));
 }
 
 #[test]

@@ -7,14 +7,9 @@ use std::thread;
 use image::{Rgb, RgbImage};
 use serde_json::{Value, json};
 
-use crate::support::client::{Reply, Served, base64, from_base64, server, small, small_run, with};
+use crate::support::client::{Reply, Served, base64, endless, from_base64, server, small, small_run, with};
 use crate::support::{Run, drawing};
 use crate::tiny;
-
-/// Many minutes of work, in steps of under a second.
-fn endless() -> String {
-    json!({"prompt": "a red circle", "width": 640, "height": 640, "steps": 100}).to_string()
-}
 
 #[test]
 fn an_image_has_the_bytes_that_run_gives_and_says_how_it_was_made() {

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::support::client::{Client, Reply, Served, base64, server, small, with};
+use crate::support::client::{Client, Reply, Served, base64, endless, server, small, with};
 use crate::support::drawing;
 use crate::tiny;
 
@@ -75,8 +75,7 @@ fn only_loras_inside_the_folder_can_be_named_and_a_failed_render_harms_no_other(
     }
     assert!(using("notes").json()["error"].as_str().unwrap().starts_with("notes.safetensors: "));
 
-    let slow = client
-        .begin("POST /api/generate", with(small(1), json!({"width": 256, "height": 256, "steps": 100})).to_string());
+    let slow = client.begin("POST /api/generate", endless());
     client.wait_for_status(|status| status["busy"] == true);
     let waiting = client
         .begin("POST /api/generate", with(small(1), json!({"lora": {"path": "art/ink", "scale": 0.5}})).to_string());
@@ -129,8 +128,8 @@ fn the_operators_mistakes_stop_it_from_starting() {
 
 #[test]
 fn a_log_that_nobody_reads_stops_nothing() {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_fluxcore"));
-    command.args(["serve", "--port", "0", "--device", "cpu", "--model", "demo"]).env_clear();
+    let (home, mut command) = (tempfile::tempdir().unwrap(), Command::new(env!("CARGO_BIN_EXE_fluxcore")));
+    command.args(["serve", "--port", "0", "--device", "cpu", "--model", "demo"]).env_clear().env("HOME", home.path());
     let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     let client = Client::of(&line);

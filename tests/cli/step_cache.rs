@@ -1,8 +1,6 @@
 //! `--step-cache` leaves out the steps that diffusers' first-block cache does, and changes no other.
 
-use serde_json::Value;
-
-use crate::support::{Golden, Picture, Run};
+use crate::support::{Golden, Picture, Render, Run};
 use crate::tiny;
 
 /// No step changes so little.
@@ -91,13 +89,9 @@ fn whole_and_skipped_steps_in_turn_give_the_same_bytes_resident_and_streamed() {
 fn a_skipped_step_runs_one_block_and_without_the_flag_the_cache_launches_nothing() {
     let launches = |run: Run| {
         let run = on_gpu(run).model("demo").set("--width", "16").set("--height", "16").set("--steps", "3");
-        let report = run.input("report.jsonl", "");
-        let run = run.env("SIMGPU_REPORT", &report);
-        run.render();
-        let lines = std::fs::read_to_string(report).unwrap();
-        let kernels = Vec::from_iter(lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+        let launches = Render::new(run).launches;
         ["attention", "add_scaled", "row_distance"]
-            .map(|name| kernels.iter().filter(|launch| launch["kernel"].as_str().unwrap().starts_with(name)).count())
+            .map(|name| launches.iter().filter(|launch| launch.kernel.starts_with(name)).count())
     };
     // The demo has six blocks.
     assert_eq!(launches(Run::quick()), [3 * 6, 0, 0]);

@@ -12,8 +12,7 @@ use crate::support::{Outcome, Run, shown};
 
 /// A tag's object in `list --json`.
 pub fn entry(list: Run, tag: &str) -> Value {
-    let entries: Vec<Value> = serde_json::from_slice(&list.switch("--json").run().succeeded().stdout).unwrap();
-    entries.into_iter().find(|entry| entry["name"] == tag).unwrap()
+    list.json().as_array().unwrap().iter().find(|entry| entry["name"] == tag).unwrap().clone()
 }
 
 /// Another command, in the same home.

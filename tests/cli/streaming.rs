@@ -5,26 +5,21 @@
 
 use serde_json::Value;
 
-use crate::support::{Golden, Outcome, Picture, Run};
+use crate::support::{Golden, Outcome, Picture, Render, Run};
 use crate::tiny;
 
-struct Render {
+struct Planned {
     picture: Picture,
     outcome: Outcome,
     plan: Value,
 }
 
-impl Render {
+impl Planned {
     #[track_caller]
     fn new(request: impl Fn() -> Run) -> Self {
-        let (plan, run) = (request().plan(), request());
-        let report = run.input("report.jsonl", "");
-        let run = run.env("SIMGPU_REPORT", &report);
-        let (picture, outcome) = run.render_with_outcome();
-        let last: Value =
-            serde_json::from_str(std::fs::read_to_string(report).unwrap().lines().last().unwrap()).unwrap();
-        assert_eq!(last["vram_peak_bytes"], plan["peak_bytes"], "{outcome}");
-        Self { picture, outcome, plan }
+        let (plan, render) = (request().plan(), Render::new(request()));
+        render.assert_peak_is_that_of(&plan);
+        Self { picture: render.picture, outcome: render.outcome, plan }
     }
 
     fn planned(&self, field: &str) -> u64 {
@@ -45,9 +40,10 @@ fn small(run: Run) -> Run {
 
 fn check(golden: &'static str) {
     let request = || small(Golden(golden).request()).set("--device-text-encoders", "cpu").set("--flux2-fp8-cache", "0");
-    let resident = Render::new(request);
-    let from_ram = Render::new(|| request().switch("--offload").env("SIMGPU_AWAITED_FIRST", "1"));
-    let from_disk = Render::new(|| request().switch("--offload").set("--max-pinned-ram", "0").set("--page-cache", "0"));
+    let resident = Planned::new(request);
+    let from_ram = Planned::new(|| request().switch("--offload").env("SIMGPU_AWAITED_FIRST", "1"));
+    let from_disk =
+        Planned::new(|| request().switch("--offload").set("--max-pinned-ram", "0").set("--page-cache", "0"));
     let all = from_ram.planned("streamed_bytes");
     assert!(resident.planned("streamed_bytes") == 0 && from_ram.planned("streamed_from_disk_bytes") == 0);
     assert!(all > 0 && from_disk.planned("streamed_from_disk_bytes") == all);
@@ -59,7 +55,7 @@ fn check(golden: &'static str) {
             .set("--max-vram", format!("{between}B"))
             .set("--max-pinned-ram", format!("{}B", 2 * from_ram.planned("slot_bytes")))
     };
-    let partly = Render::new(|| mixed().set("--io-uring", "0"));
+    let partly = Planned::new(|| mixed().set("--io-uring", "0"));
     let sizes = [0, partly.planned("streamed_from_disk_bytes"), partly.planned("streamed_bytes"), all];
     assert!(sizes.is_sorted_by(|a, b| a < b), "{:#}", partly.plan);
 
@@ -88,7 +84,7 @@ fn fp8_gives_the_same_bytes_resident_partly_streamed_and_fully_streamed() {
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn fp8_gives_the_same_bytes_widened_at_load_and_at_each_use() {
     let request = || small(Golden("fp8-scaled").request()).set("--device-text-encoders", "cpu");
-    let (once, each) = (Render::new(request), Render::new(|| request().set("--flux2-fp8-cache", "0")));
+    let (once, each) = (Planned::new(request), Planned::new(|| request().set("--flux2-fp8-cache", "0")));
     assert!(once.planned("launches_per_step") < each.planned("launches_per_step"));
     assert!(once.outcome.stderr.contains("widened to BF16 at load: there is room"), "{}", once.outcome);
     once.assert_same_as(&each);
@@ -98,11 +94,11 @@ fn fp8_gives_the_same_bytes_widened_at_load_and_at_each_use() {
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn an_encoder_gives_the_same_bytes_resident_and_streamed_beside_a_loading_transformer() {
     let request = || small(Run::demo("a red circle on a blue background"));
-    let resident = Render::new(|| request().switch("--eager"));
+    let resident = Planned::new(|| request().switch("--eager"));
     assert!(resident.outcome.stderr.contains("text encoder stays resident"), "{}", resident.outcome);
     for awaited_first in ["0", "1"] {
         let tight = || request().set("--max-vram", "30MB").set("--keep-te-ram", "1");
-        Render::new(|| tight().env("SIMGPU_AWAITED_FIRST", awaited_first)).assert_same_as(&resident);
+        Planned::new(|| tight().env("SIMGPU_AWAITED_FIRST", awaited_first)).assert_same_as(&resident);
     }
 }
 
@@ -115,13 +111,13 @@ fn guidance_gives_the_same_bytes_batched_in_two_forwards_and_streamed() {
         run.set("--transformer", tiny::path("klein-9b/transformer"))
             .set("--text-encoder", tiny::path("klein-9b/text_encoder"))
     };
-    let batched = Render::new(request);
+    let batched = Planned::new(request);
     assert!(batched.outcome.stderr.contains("one batched forward per step"), "{}", batched.outcome);
-    let streamed = Render::new(|| request().switch("--offload"));
+    let streamed = Planned::new(|| request().switch("--offload"));
     streamed.assert_same_as(&batched);
 
     let tighter = format!("{}B", streamed.planned("peak_bytes") - 1);
-    let sequential = Render::new(|| request().switch("--offload").set("--max-vram", &tighter));
+    let sequential = Planned::new(|| request().switch("--offload").set("--max-vram", &tighter));
     assert!(sequential.outcome.stderr.contains("two forwards per step"), "{}", sequential.outcome);
     sequential.assert_same_as(&batched);
 }
@@ -133,15 +129,15 @@ fn modulation_gives_the_same_bytes_in_short_resident_windows_and_in_long_streame
     let request =
         || small(Run::demo("a red ring")).set("--width", "16").set("--steps", "34").set("--step-cache", "1e6");
     let request = || request().set("--device-text-encoders", "cpu");
-    Render::new(|| request().switch("--offload")).assert_same_as(&Render::new(request));
+    Planned::new(|| request().switch("--offload")).assert_same_as(&Planned::new(request));
 }
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn a_card_too_small_to_decode_whole_decodes_in_tiles_and_says_so() {
     let request = || small(Run::demo("a red circle on a blue background")).set("--width", "640").set("--height", "64");
-    let whole = Render::new(|| request().switch("--offload"));
-    let tiled = Render::new(|| request().set("--max-vram", format!("{}B", whole.planned("peak_bytes") - 1)));
+    let whole = Planned::new(|| request().switch("--offload"));
+    let tiled = Planned::new(|| request().set("--max-vram", format!("{}B", whole.planned("peak_bytes") - 1)));
     tiled.outcome.assert_warns(&["tiles", "change"]);
     assert!(whole.picture.parameters()["vae_tile"].is_null() && tiled.picture.parameters()["vae_tile"][1] == 64);
     let psnr = tiled.picture.psnr(&whole.picture);
@@ -160,8 +156,8 @@ fn memory_that_is_reported_free_and_then_refused_leads_to_a_smaller_plan_or_a_cl
 
 fn check_quantised(golden: &'static str, precision: &str) {
     let request = || small(Golden(golden).request()).set("--device-text-encoders", "cpu").set("--precision", precision);
-    let (at_load, streamed) = (Render::new(request), Render::new(|| request().switch("--offload")));
-    for (Render { outcome, .. }, when) in [(&at_load, "at load"), (&streamed, "for each use")] {
+    let (at_load, streamed) = (Planned::new(request), Planned::new(|| request().switch("--offload")));
+    for (Planned { outcome, .. }, when) in [(&at_load, "at load"), (&streamed, "for each use")] {
         assert!(outcome.stderr.contains(&format!("quantised to {} {when}", precision.to_uppercase())), "{outcome}");
     }
     streamed.assert_same_as(&at_load);

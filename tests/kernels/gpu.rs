@@ -1,6 +1,7 @@
 //! The compiled kernels, through `fluxcore verify` on the simulated GPU.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::Command;
 
 use fluxcore::tensor::cuda::{Target, cubins};
@@ -11,16 +12,24 @@ fn cases_for(target: Target) -> impl Iterator<Item = Case> {
     cases().into_iter().filter(move |case| case.runs_on(target, &crate::card_of(target)))
 }
 
+/// None of the user's settings or records reaches it.
+fn verifier(home: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_fluxcore"));
+    let driver = std::env::vars_os().filter(|(name, _)| name == "LD_LIBRARY_PATH");
+    command.arg("verify").env_clear().envs(driver).env("HOME", home);
+    command
+}
+
 /// Runs every case, and returns the simulator's report of each launch.
 fn verify(target: Target, flags: &[&str]) -> Vec<Value> {
-    let report = tempfile::NamedTempFile::new().unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_fluxcore"));
-    command.arg("verify").args(flags).env("SIMGPU_REPORT", report.path());
+    let home = tempfile::tempdir().unwrap();
+    let (report, mut command) = (home.path().join("report.jsonl"), verifier(home.path()));
+    command.args(flags).env("SIMGPU_REPORT", &report);
     let output = command.env("SIMGPU_ARCH", target.to_string()).env("SIMGPU_VRAM", "62GB").output().unwrap();
     let [table, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success(), "{target}:\n{table}\n{log}");
     assert!(table.ends_with(&format!("\n{} passed, 0 failed\n", cases_for(target).count())), "{table}");
-    let launches = std::fs::read_to_string(report.path()).unwrap();
+    let launches = std::fs::read_to_string(report).unwrap();
     launches.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
@@ -64,8 +73,9 @@ fn offsets_past_32_bits_are_right_on_every_target() {
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn the_tolerances_allow_for_what_real_tensor_cores_drop() {
     for (arch, filter) in [("sm_89", ""), ("sm_90", "FP8")] {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_fluxcore"));
-        command.args(["verify", "--rounds", "1", filter]).env("SIMGPU_ARCH", arch).env("SIMGPU_TRUNCATE", "1");
+        let home = tempfile::tempdir().unwrap();
+        let mut command = verifier(home.path());
+        command.args(["--rounds", "1", filter]).env("SIMGPU_ARCH", arch).env("SIMGPU_TRUNCATE", "1");
         let output = command.output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
     }

@@ -50,6 +50,11 @@ pub fn with(mut request: Value, more: Value) -> Value {
     request
 }
 
+/// About a minute of work on two cores, in steps of under a second.
+pub fn endless() -> String {
+    json!({"prompt": "a red circle", "width": 1024, "height": 1024, "steps": 100}).to_string()
+}
+
 pub fn base64(bytes: &[u8]) -> String {
     base64::prelude::BASE64_STANDARD.encode(bytes)
 }

@@ -46,6 +46,11 @@ pub fn sha256_etag(bytes: &[u8]) -> String {
     etag(&SHA256, bytes)
 }
 
+/// A file from a hub that needs no redirect.
+pub fn unredirected(request: &Request, bytes: &[u8]) -> Answer {
+    Answer::ranged(request, bytes).header("etag", sha256_etag(bytes))
+}
+
 impl Request {
     pub fn is_for(&self, file: &str) -> bool {
         file_name(&self.path) == file_name(file)

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use super::{Golden, Picture, Run};
+use super::{Golden, Outcome, Picture, Run};
 
 /// A line of the simulator's report.
 #[derive(Debug, Deserialize)]
@@ -16,10 +16,12 @@ pub struct Launch {
     wgmma: u64,
     tcgen05_mma: u64,
     main_loop_bank_conflicts: u64,
+    vram_peak_bytes: u64,
 }
 
 pub struct Render {
     pub picture: Picture,
+    pub outcome: Outcome,
     pub launches: Vec<Launch>,
 }
 
@@ -27,9 +29,14 @@ impl Render {
     pub fn new(run: Run) -> Self {
         let report = run.input("report.jsonl", "");
         let run = run.env("SIMGPU_REPORT", &report);
-        let picture = run.render();
+        let (picture, outcome) = run.render_with_outcome();
         let lines = std::fs::read_to_string(report).unwrap();
-        Self { picture, launches: lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect() }
+        Self { picture, outcome, launches: lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect() }
+    }
+
+    #[track_caller]
+    pub fn assert_peak_is_that_of(&self, plan: &serde_json::Value) {
+        assert_eq!(self.launches.last().unwrap().vram_peak_bytes, plan["peak_bytes"], "{}", self.outcome);
     }
 
     pub fn mma(&self) -> u64 {
