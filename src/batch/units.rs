@@ -1,6 +1,6 @@
 //! Checks each job against its model, and lists the images that they ask for.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -46,6 +46,8 @@ pub struct Roster {
     repeats: HashMap<[u8; 32], u64>,
     /// The line that has each name, in lower case, since some shared folders do not tell capitals apart.
     files: HashMap<String, usize>,
+    /// Most jobs have the same model and footprint, so units share these.
+    texts: HashSet<Arc<str>>,
 }
 
 impl Roster {
@@ -53,6 +55,12 @@ impl Roster {
     fn count(&mut self, kind: &str, more: u64) -> u64 {
         let seen = self.repeats.entry(Sha256::digest(kind).into()).or_default();
         std::mem::replace(seen, *seen + more)
+    }
+
+    fn share(&mut self, text: &str) -> Arc<str> {
+        let shared = self.texts.get(text).cloned().unwrap_or_else(|| text.into());
+        self.texts.insert(shared.clone());
+        shared
     }
 
     fn add(&mut self, line: usize, fields: &Fields, order: &Order, job: &Checked, identity: Identity) -> Result<()> {
@@ -69,7 +77,7 @@ impl Roster {
             let repeats = self.count(&format!("{}{name}", identity.asked), request.batch.into());
             request.seed.unwrap_or_else(|| seed_of(prompt, name)).wrapping_add(repeats)
         });
-        let shared = [model, prompt, &identity.weights, &job.footprint()].map(|text| Arc::<str>::from(text.as_str()));
+        let shared = [model, prompt, &identity.weights, &job.footprint()].map(|text| self.share(text));
         for index in 0..u64::from(request.batch) {
             let seed = first_seed.wrapping_add(index);
             let digest = identity.digest(seed);
