@@ -7,6 +7,7 @@ const MODELS: [&str; 5] = ["flux-dev:bf16", "flux-dev:q8", "flux2-klein:q8", "fl
 
 fn main() -> ExitCode {
     let filter = std::env::args().skip(1).find(|word| !word.starts_with("--")).unwrap_or_default();
+    let mut has_run = false;
     for model in MODELS {
         for precision in ["exact", "int8"] {
             for bench in ["kernels", "render --synthetic --steps 4"] {
@@ -14,6 +15,7 @@ fn main() -> ExitCode {
                 if !line.contains(&filter) {
                     continue;
                 }
+                has_run = true;
                 println!("\nfluxcore {line}");
                 let status = Command::new(env!("CARGO_BIN_EXE_fluxcore")).args(line.split(' ')).status();
                 if !status.is_ok_and(|status| status.success()) {
@@ -21,6 +23,10 @@ fn main() -> ExitCode {
                 }
             }
         }
+    }
+    if !has_run {
+        eprintln!("no benchmark contains {filter:?}");
+        return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
 }

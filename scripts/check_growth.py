@@ -39,7 +39,7 @@ def cost(binary: str, command: Command, count: int, flags: list[str]) -> tuple[f
     """CPU seconds, and the peak of resident memory in MB."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = [binary, *command(count, Path(folder)), "--quiet", *flags]
-        child = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        child = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
     if status != 0:
         sys.exit(f"failed: {' '.join(arguments)}")

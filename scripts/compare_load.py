@@ -30,6 +30,8 @@ def fio(file: Path, block: str, depth: int) -> float:
 def fluxcore(binary: Path, file: Path) -> dict[str, float]:
     command = [str(binary), "bench", "load", str(file), "--device", "cpu", "--repeats", "1", "--json", "--quiet"]
     rows = json.loads(subprocess.check_output(command))["methods"]
+    if used := rows[0]["fell_back_to"]:
+        sys.exit(f"the direct read was refused, and fell back to {used}")
     return {f"fluxcore, {row['method']}, {'cold' if row['cold'] else 'warm'}": row["gb_per_second"] for row in rows}
 
 

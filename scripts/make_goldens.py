@@ -22,7 +22,7 @@ from diffusers.hooks import FirstBlockCacheConfig
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import ImageDraw
 from PIL.Image import Image, new
-from reference_weights import read_into, state_of
+from reference_weights import UNREAD, read_into, state_of
 
 ROOT = Path(__file__).resolve().parent.parent
 GOLDENS = ROOT / "tests" / "goldens"
@@ -218,7 +218,10 @@ def check_single_files(checkpoints: Path) -> None:
         expected = network.state_dict()
         for file in files:
             path, _, prefix = file.partition("#")
-            for name, tensor in state_of(network, checkpoints / path, prefix).items():
+            state = state_of(network, checkpoints / path, prefix)
+            if missing := [name for name in expected if name not in state and not UNREAD.search(name)]:
+                raise SystemExit(f"{file} lacks {missing[0]} of {folder}")
+            for name, tensor in state.items():
                 if not torch.equal(tensor, expected[name].float()):
                     raise SystemExit(f"{file}: {name} is not that of {folder}")
 

@@ -17,12 +17,14 @@ IGNORED = ("input_scale", "scale_input", "comfy_quant", "scaled_fp8", "tekken_mo
 FP8_BLOCK = 128
 FLUX1_WIDTH = 3072
 
+# No prompt reaches these, so a file may leave them out.
+UNREAD = re.compile(r"vision_tower|multi_modal_projector")
+
 
 def read_into(network: torch.nn.Module, path: Path) -> None:
     """Replaces the weights of `network`, but for those that no prompt reaches."""
     state = state_of(network, path)
-    unread = re.compile(r"vision_tower|multi_modal_projector")
-    network.load_state_dict({name: t for name, t in network.state_dict().items() if unread.search(name)} | state)
+    network.load_state_dict({name: t for name, t in network.state_dict().items() if UNREAD.search(name)} | state)
 
 
 def state_of(network: torch.nn.Module, path: Path, prefix: str = "") -> State:

@@ -5,6 +5,7 @@ Exits with 1 if a gate is missed, and with 2 if the figures could not be gathere
 
 import argparse
 import sys
+import traceback
 from pathlib import Path
 
 from . import kernel_checks, modules, plan_checks, report, step_checks, tools
@@ -20,6 +21,9 @@ def main() -> int:
         return _check(_arguments())
     except (Unmeasurable, OSError) as error:
         print(f"kernel-gates: {error}", file=sys.stderr)
+        return 2
+    except (LookupError, ValueError, ArithmeticError):  # Python would exit with 1, which says that a gate is missed.
+        traceback.print_exc()
         return 2
 
 

@@ -24,6 +24,9 @@ def at_most(bound: float) -> Limit:
     return Limit(bound, is_floor=False)
 
 
+NONE = at_most(0)
+
+
 @dataclass(frozen=True)
 class Rule:
     """A row of the table."""
@@ -40,7 +43,7 @@ Check = tuple[Rule, Callable[[], float]]
 class Finding:
     rule: Rule
     subject: str  # a kernel or a model
-    target: str | None  # None if it holds for all
+    target: str
     figure: float | str  # or why there is none, which counts as a miss
 
     @property

@@ -65,6 +65,10 @@ class Kernel:
         return min(warps * sass.WARP // self.threads, shared_kib * 1024 // (self.shared_bytes + 1024))
 
     @property
+    def resident_warps(self) -> int:
+        return self.resident_blocks * self.threads // sass.WARP
+
+    @property
     def shares_an_sm(self) -> bool:
         """Whether its `__launch_bounds__` asks for two blocks or more."""
         asked = re.search(r"\.minnctapersm\s+(\d+)", self.ptx)

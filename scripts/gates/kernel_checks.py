@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 
 from . import epilogue, native_checks, opcodes
-from .findings import Check, Finding, Limit, Rule, Unchecked, at_least, at_most
+from .findings import NONE, Check, Finding, Limit, Rule, Unchecked, at_least, at_most
 from .kernel import Family, Kernel
-from .sass import WARP, Instruction
+from .sass import Instruction
 from .tools import Unmeasurable
 
 # By the cycles that a scheduler has for each MMA. Decoding in the loop gets no allowance where there are only 16.
@@ -18,7 +18,6 @@ LDMATRIX_PER_MMA = {32: 0.5, 16: 0.38}
 FLOP_PER_BYTE = {32: 64, 16: 85}
 INT8_OPERATIONS_PER_BYTE = 128
 HALF_TILE = (64, 128)
-NONE = at_most(0)
 
 UNCHECKED = [
     Unchecked(4, "`mma.sync` loops on sm_90 and sm_100, by any gate", "native kernels do nearly all the work there"),
@@ -48,8 +47,8 @@ def judge(kernel: Kernel) -> Iterator[Finding]:
         if missing := [need for need in needs if need.missed]:
             yield from missing
         else:
-            checks = native_checks.checks if kernel.native_instruction else _of_tensor_kernel
-            yield from (finding(*check) for check in checks(kernel))
+            checks = native_checks.checks if kernel.native_instruction else _of_portable_kernel
+            yield from (finding(*check) for check in (*_of_tensor_kernel(kernel), *checks(kernel)))
 
 
 def _of_any_kernel(k: Kernel) -> Iterator[Check]:
@@ -61,6 +60,13 @@ def _of_any_kernel(k: Kernel) -> Iterator[Check]:
 
 
 def _of_tensor_kernel(k: Kernel) -> Iterator[Check]:
+    runs = k.launches
+    yield Rule(2, "resident warps", at_least(8)), lambda: k.resident_warps
+    yield Rule(3, "bank conflicts in main loops", NONE), lambda: sum(run.main_loop_bank_conflicts for run in runs)
+    yield Rule(3, "ways of the worst conflict", at_most(2)), lambda: max(run.worst_conflict for run in runs)
+
+
+def _of_portable_kernel(k: Kernel) -> Iterator[Check]:
     loop = k.main_loop
 
     def none_in_loop(gate: int, what: str, counts: Callable[[Instruction], bool]) -> Check:
@@ -69,15 +75,10 @@ def _of_tensor_kernel(k: Kernel) -> Iterator[Check]:
     def per_mma(gate: int, what: str, limit: Limit, counts: Callable[[Instruction], bool]) -> Check:
         return Rule(gate, what, limit), lambda: loop.per_mma(counts)
 
-    yield Rule(2, "resident warps", at_least(8)), lambda: k.resident_blocks * k.threads // WARP
     if k.shares_an_sm:
         yield Rule(2, "shared KiB, two-block designs", at_most(49)), lambda: k.shared_bytes / 1024
         if k.threads == 256:
             yield Rule(2, "registers, two blocks of 256", at_most(128)), lambda: k.registers
-
-    runs = k.launches
-    yield Rule(3, "bank conflicts in main loops", NONE), lambda: sum(run.main_loop_bank_conflicts for run in runs)
-    yield Rule(3, "ways of the worst conflict", at_most(2)), lambda: max(run.worst_conflict for run in runs)
 
     path = f"{k.cycles}-cycle"
     yield per_mma(4, f"other per MMA, {path} {k.family.value}", at_most(OTHER_PER_MMA[k.cycles][k.family]), is_other)

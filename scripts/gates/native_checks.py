@@ -3,13 +3,11 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from .findings import Check, Rule, at_least, at_most
+from .findings import NONE, Check, Rule, at_least, at_most
 from .flow import Loop
 from .kernel import Family, Kernel
-from .sass import WARP, Instruction
+from .sass import Instruction
 from .tools import Unmeasurable
-
-NONE = at_most(0)
 
 # By the instruction, and then by the format in a kernel's name.
 OPCODES = {
@@ -26,8 +24,6 @@ def checks(k: Kernel) -> Iterator[Check]:
     def count(code: Sequence[Instruction], counts: Callable[[Instruction], bool]) -> Callable[[], float]:
         return lambda: sum(map(counts, code))
 
-    yield Rule(2, "resident warps", at_least(8)), lambda: k.resident_blocks * k.threads // WARP
-    yield Rule(3, "ways of the worst conflict", at_most(2)), lambda: max(run.worst_conflict for run in k.launches)
     yield Rule(7, "other global loads in the loop", NONE), count(loop.body, lambda op: op.loads_global)
     yield Rule(7, "TMA loads, native", at_least(2)), count(k.code, lambda op: op.is_tma_load)
     yield Rule(8, "calls, divisions and FP64 in the loop", NONE), count(loop.body, lambda op: op.is_slow)

@@ -51,6 +51,7 @@ LAUNCHES = Rule(14, "mean launches per block", at_most(8))
 
 UNCHECKED = [
     Unchecked(11, "a memory-bound kernel's excess traffic", "the simulator has no cache, so it counts every reread"),
+    Unchecked(11, "the width of a memory-bound kernel's accesses", "its ragged edges take narrower ones"),
 ]
 
 

@@ -7,7 +7,6 @@ from . import native_checks
 from .findings import Finding, Unchecked
 from .kernel import Kernel
 from .kernel_checks import epilogue_per_accumulator, is_ldmatrix, is_other
-from .sass import WARP
 from .tools import Unmeasurable
 
 Item = TypeVar("Item")
@@ -16,7 +15,7 @@ Key = TypeVar("Key")
 FIGURES: dict[str, Callable[[Kernel], float]] = {
     "Cycles": lambda k: k.cycles,
     "Registers": lambda k: k.registers,
-    "Warps": lambda k: k.resident_blocks * k.threads // WARP,
+    "Warps": lambda k: k.resident_warps,
     "MMAs": lambda k: len(k.main_loop.mmas),
     "Other per MMA": lambda k: k.main_loop.per_mma(is_other),
     "ldmatrix per MMA": lambda k: k.main_loop.per_mma(is_ldmatrix),
@@ -79,7 +78,7 @@ def _figures(kernels: Sequence[Kernel], columns: dict[str, Callable[[Kernel], fl
 
 def _worst(findings: Sequence[Finding], targets: Sequence[str]) -> list[str]:
     def cell(target: str) -> str:
-        worst = min((f for f in findings if f.target in (target, None)), key=lambda f: f.slack, default=None)
+        worst = min((f for f in findings if f.target == target), key=lambda f: f.slack, default=None)
         if worst is None:
             return ""
         return ("?" if isinstance(worst.figure, str) else _number(worst.figure)) + ("!" if worst.missed else "")
