@@ -17,8 +17,8 @@ IGNORED = ("input_scale", "scale_input", "comfy_quant", "scaled_fp8", "tekken_mo
 FP8_BLOCK = 128
 FLUX1_WIDTH = 3072
 
-# No prompt reaches these, so a file may leave them out.
-UNREAD = re.compile(r"vision_tower|multi_modal_projector")
+# No prompt reaches these, so a file may leave them out. Mistral's last tap is its layer 29.
+UNREAD = re.compile(r"vision_tower|multi_modal_projector|lm_head|language_model\.layers\.3\d")
 
 
 def read_into(network: torch.nn.Module, path: Path) -> None:
