@@ -9,7 +9,7 @@ mod nvrtc;
 mod target;
 
 use std::error::Error;
-use std::fmt::Write;
+use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
@@ -27,9 +27,12 @@ struct SourceFile {
 }
 
 enum Compiler {
-    Nvcc(PathBuf),
+    Nvcc(PathBuf, Release),
     Nvrtc(Nvrtc),
 }
+
+/// One compiler's kernels for one target.
+type Build<'a> = (Target, &'a Compiler);
 
 fn main() {
     if let Err(error) = run() {
@@ -48,13 +51,11 @@ fn run() -> Result<()> {
         let entries: Vec<_> = files.iter().map(|f| format!("({:?}, include_str!({:?}))", f.name, f.path)).collect();
         writeln!(table, "const {constant}: &[Source] = &[{}];", entries.join(", "))?;
     }
-    let mut entries = Vec::new();
     let targets = wanted_targets()?;
-    if !targets.is_empty()
-        && let Some(compiler) = Compiler::find()?
-    {
-        entries = compile_all(&compiler, &targets, &modules, &headers, &out)?;
-    }
+    let compilers = if targets.is_empty() { vec![] } else { Compiler::find()? };
+    let with_cuda_12 = variable("FLUXCORE_EMBED_CUDA_12").is_some_and(|value| value != "0");
+    let builds = Vec::from_iter(targets.into_iter().flat_map(|target| builds(target, &compilers, with_cuda_12)));
+    let entries = compile_all(&builds, &modules, &headers, &out)?;
     writeln!(table, "static EMBEDDED: &[Embedded] = &[{}];", entries.join(", "))?;
     Ok(fs::write(out.join("kernels.rs"), table)?)
 }
@@ -79,44 +80,45 @@ fn sources(folder: &str, extension: &str) -> Result<Vec<SourceFile>> {
 
 fn wanted_targets() -> Result<Vec<Target>> {
     let known = |name: &str| {
-        (Target::ALL.into_iter().find(|target| target.to_string() == name.trim())).ok_or_else(|| {
+        (Target::all().find(|target| target.to_string() == name.trim())).ok_or_else(|| {
             format!("FLUXCORE_EMBED: unknown target {name:?}; use a list like sm_86,sm_120, or none").into()
         })
     };
     match variable("FLUXCORE_EMBED").as_deref() {
-        None => Ok(Target::ALL.to_vec()),
+        None => Ok(Target::all().collect()),
         Some("none") => Ok(Vec::new()),
         Some(list) => list.split(',').map(known).collect(),
     }
 }
 
-/// Writes each module's compressed cubin for each target that has it to `out`, and returns their entries in the table.
-fn compile_all(
-    compiler: &Compiler,
-    targets: &[Target],
-    modules: &[SourceFile],
-    headers: &[SourceFile],
-    out: &Path,
-) -> Result<Vec<String>> {
-    let (mut jobs, identity) = (Vec::new(), compiler.identity()?);
-    for &target in targets {
-        match compiler.check(target) {
-            Ok(()) => {
-                jobs.extend(modules.iter().filter_map(|module| Some((module, target, target.arch(&module.name)?))))
-            }
-            Err(cause) => {
-                println!("cargo::warning=the kernels for {target} are not embedded: the CUDA compiler's {cause}")
-            }
+/// With the best compiler for `target`, and on request with the best whose code a driver of CUDA 12 loads.
+fn builds(target: Target, compilers: &[Compiler], with_cuda_12: bool) -> Vec<Build<'_>> {
+    let mut able = Vec::from_iter(compilers.iter().filter(|compiler| compiler.check(target).is_ok()));
+    able.sort_by_key(|compiler| target.rank(compiler.release()));
+    let Some(&best) = able.first() else {
+        if let Some(Err(cause)) = compilers.first().map(|compiler| compiler.check(target)) {
+            println!("cargo::warning=the kernels for {target} are not embedded: the CUDA compiler's {cause}");
         }
-    }
-    let jobs = Mutex::new(jobs);
+        return vec![];
+    };
+    let older = able.into_iter().find(|other| with_cuda_12 && other.release().0 == 12 && best.release().0 > 12);
+    [best].into_iter().chain(older).map(|compiler| (target, compiler)).collect()
+}
+
+/// Writes the compressed cubin of each module of each build to `out`, and returns their entries in the table.
+fn compile_all(builds: &[Build], modules: &[SourceFile], headers: &[SourceFile], out: &Path) -> Result<Vec<String>> {
+    let jobs = builds
+        .iter()
+        .flat_map(|&build| modules.iter().filter_map(move |module| Some((build, module, build.0.arch(&module.name)?))));
+    let jobs = Mutex::new(Vec::from_iter(jobs));
     let next = || jobs.lock().ok()?.pop();
     let work = || -> Result<Vec<String>> {
-        let embed = |(module, target, arch): (&SourceFile, Target, Arch)| {
+        let embed = |((target, compiler), module, arch): (Build, &SourceFile, Arch)| {
+            let (name, release) = (&module.name, compiler.release());
             let [path, log, inputs] =
-                ["cubin", "log", "inputs"].map(|kind| out.join(format!("{}.{target}.{kind}", module.name)));
+                ["cubin", "log", "inputs"].map(|kind| out.join(format!("{name}.{target}.{release}.{kind}")));
             // A module is compiled again only if what goes into it has changed. The gates reuse these files too.
-            let wanted = format!("{identity}\n{}\n{}", arch.flags().join(" "), with_includes(module, headers));
+            let wanted = [compiler.to_string(), arch.flags().join(" "), with_includes(module, headers)].join("\n");
             if fs::read_to_string(&inputs).ok().as_ref() != Some(&wanted) {
                 fs::write(&inputs, "")?;
                 let compiled = compiler.compile(module, headers, arch, &path)?;
@@ -126,8 +128,8 @@ fn compile_all(
             }
             let log = fs::read_to_string(log)?;
             Ok(format!(
-                "Embedded {{ module: {:?}, target: {target:?}, deflated: include_bytes!({path:?}), log: {log:?} }}",
-                module.name
+                "Embedded {{ module: {name:?}, target: {target:?}, release: {release:?}, \
+                 deflated: include_bytes!({path:?}), log: {log:?} }}"
             ))
         };
         std::iter::from_fn(next).map(embed).collect()
@@ -152,24 +154,32 @@ fn with_includes(file: &SourceFile, headers: &[SourceFile]) -> String {
 
 impl Compiler {
     /// A compiler that the user names must work. One that is merely looked for may be absent, or too old.
-    fn find() -> Result<Option<Self>> {
+    fn find() -> Result<Vec<Self>> {
         if let Some(path) = variable("FLUXCORE_NVCC") {
-            return Ok(Some(Self::Nvcc(path.into())));
+            return Ok(vec![Self::nvcc(path.into())?]);
         }
         if let Some(path) = variable("FLUXCORE_NVRTC") {
-            let nvrtc = Nvrtc::at(path.as_ref()).map_err(|error| format!("FLUXCORE_NVRTC: {error}"))?;
-            return Ok(Some(Self::Nvrtc(nvrtc)));
+            // A compiler that is fetched into the folder later may be the better one.
+            println!("cargo::rerun-if-changed={path}");
+            let named = Nvrtc::at(path.as_ref()).map_err(|error| format!("FLUXCORE_NVRTC: {error}"))?;
+            return Ok(named.into_iter().map(Self::Nvrtc).collect());
         }
         let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).chain(["/usr/local/cuda".into()]);
-        let nvccs = toolkits.map(|folder| Path::new(&folder).join("bin/nvcc")).chain(["nvcc".into()]).map(Self::Nvcc);
+        let nvccs = toolkits.map(|folder| Path::new(&folder).join("bin/nvcc")).chain(["nvcc".into()]);
         // NVRTC comes first because, unlike nvcc, it does not depend on a host compiler that it approves of.
-        Ok(Nvrtc::installed().map(Self::Nvrtc).chain(nvccs).find(|found| found.check(Target(89)).is_ok()))
+        let all = Nvrtc::installed().map(Self::Nvrtc).chain(nvccs.filter_map(|path| Self::nvcc(path).ok()));
+        Ok(all.filter(|found| found.check(Target(89)).is_ok()).collect())
     }
 
-    fn identity(&self) -> Result<String> {
-        match self {
-            Self::Nvrtc(nvrtc) => Ok(nvrtc.version().map(|(major, minor)| format!("NVRTC {major}.{minor}"))?),
-            Self::Nvcc(nvcc) => run_nvcc(Command::new(nvcc).arg("--version")),
+    fn nvcc(path: PathBuf) -> Result<Self> {
+        let banner = run_nvcc(Command::new(&path).arg("--version"))?;
+        let release = Release::in_banner(&banner).ok_or_else(|| format!("{} gives no version", path.display()))?;
+        Ok(Self::Nvcc(path, release))
+    }
+
+    fn release(&self) -> Release {
+        match *self {
+            Self::Nvrtc(Nvrtc { release, .. }) | Self::Nvcc(_, release) => release,
         }
     }
 
@@ -177,12 +187,11 @@ impl Compiler {
     fn check(&self, target: Target) -> Result<()> {
         match self {
             Self::Nvrtc(nvrtc) => Ok(nvrtc.check(target)?),
-            Self::Nvcc(nvcc) => {
-                let (major, minor) = nvcc_release(&self.identity()?).ok_or("version cannot be read")?;
-                target.check_compiler((major, minor))?;
+            Self::Nvcc(nvcc, release) => {
+                target.check_compiler(*release)?;
                 let listing = run_nvcc(Command::new(nvcc).arg("--list-gpu-code"))?;
                 let known = listing.lines().any(|line| line.trim() == target.to_string());
-                Ok(known.then_some(()).ok_or(format!("version {major}.{minor} does not know {target}"))?)
+                Ok(known.then_some(()).ok_or(format!("version {release} does not know {target}"))?)
             }
         }
     }
@@ -193,7 +202,7 @@ impl Compiler {
                 let headers: Vec<_> = headers.iter().map(|header| (&*header.name, &*header.text)).collect();
                 Ok(nvrtc.compile((&module.name, &module.text), &headers, arch)?)
             }
-            Self::Nvcc(nvcc) => {
+            Self::Nvcc(nvcc, _) => {
                 let mut command = Command::new(nvcc);
                 command.args(arch.flags()).args(["-cubin", "-Ikernels/include", "-o"]).arg(scratch).arg(&module.path);
                 let log = run_nvcc(&mut command)?;
@@ -203,10 +212,10 @@ impl Compiler {
     }
 }
 
-/// From "Cuda compilation tools, release 12.9, V12.9.86".
-fn nvcc_release(banner: &str) -> Option<Release> {
-    let (major, minor) = banner.split_once("release ")?.1.split_once(',')?.0.split_once('.')?;
-    Some((major.parse().ok()?, minor.parse().ok()?))
+impl fmt::Display for Compiler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", if matches!(self, Self::Nvrtc(_)) { "NVRTC" } else { "nvcc" }, self.release())
+    }
 }
 
 /// Returns all that it printed.

@@ -33,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (tokens, file) = (Tokens { ids, real, ..Tokens::default() }, Checkpoint::open(path.as_ref())?);
     let device: Box<dyn Device> = match device.as_str() {
         "cpu" => Box::new(Cpu::detect()),
-        _ => Box::new(Gpu::first()?.open(&CompilerOptions::default())?),
+        _ => Box::new(Gpu::first()?.open(&CompilerOptions::default(), Default::default())?),
     };
     eprintln!("{}", device.name());
 

@@ -1,4 +1,4 @@
-// Flash attention on sm_100a, where the exponentials of a tile take as long as its MMAs, and either may bound it.
+// Flash attention on sm_100, where the exponentials of a tile take as long as its MMAs, and either may bound it.
 //
 // A task is 256 queries, 128 to each worker group and one to a thread. One thread loads keys and values by TMA, and
 // another issues the MMAs of the two groups in turn, so that one's softmax runs under the other's products. Each group

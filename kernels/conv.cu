@@ -22,7 +22,7 @@ public:
           pitch_(p.image),
           channels_(p.image.cols),
           window_(p.window),
-          row_skip_(p.width - p.window),
+          row_skip_(ptx::pinned(u32(p.width - p.window))),
           tap_(Copy::column() / channels_),
           channel_(Copy::column() % channels_),
           tap_step_(Copy::Target::kCols / channels_),
@@ -104,7 +104,7 @@ struct StorePixels {
 
 extern "C" __global__ void __launch_bounds__(Square::kThreads, Square::kBlocksPerSm)
     conv_128x128(const FeatureConvolution p) {
-    convolve<Square>(p.conv, StoreFeatures{p.conv, p.out}, p.conv.bias, Residual{p.residual, nullptr});
+    convolve<Square>(p.conv, StoreFeatures{p.conv, p.out}, p.conv.bias, AddMatrix{p.residual});
 }
 
 extern "C" __global__ void __launch_bounds__(Square::kThreads, Square::kBlocksPerSm)

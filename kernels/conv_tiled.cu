@@ -61,8 +61,8 @@ struct AddImage {
     Matrix<const bf16> image;
 
     DEVICE auto bind(Columns columns) const {
-        return [*this, add = Residual{image, nullptr}.bind(columns)](Octet& v, int row) {
-            add(v, min(place.pixel(row), image.rows - 1));
+        return [*this, add = AddMatrix{image}.bind(columns)](int row) {
+            return add(min(place.pixel(row), image.rows - 1));
         };
     }
 };

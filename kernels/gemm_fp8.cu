@@ -1,7 +1,7 @@
 // Linear layers on the E4M3 rows that quantise_fp8.cu has made.
 //
 // It is bound by the tensor cores, at up to twice their BF16 rate. GeForce cards halve the rate of an MMA that sums in
-// FP32, unless it is block-scaled, so sm_120a takes that form with every scale at one. sm_90 and sm_100 would only
+// FP32, unless it is block-scaled, so sm_120 takes that form with every scale at one. sm_90 and sm_100 would only
 // emulate the MMA in FP16, so they have only their native kernels.
 
 #include "ceiling.cuh"

@@ -8,6 +8,7 @@
 //
 // K ascends with no split, so both give the same bits.
 
+#include "native_ceiling.cuh"
 #include "native_conv.cuh"
 #include "native_linear.cuh"
 #include "ptx_wgmma.cuh"
@@ -154,3 +155,7 @@ NATIVE_PRODUCT_KERNELS(linear_wgmma_bf16, Loop, kBf16, LinearTile)
 NATIVE_PRODUCT_KERNELS(linear_wgmma_int8, Loop, kInt8, LinearTile)
 NATIVE_PRODUCT_KERNELS(linear_wgmma_fp8, Loop, kFp8, LinearTile)
 NATIVE_PRODUCT_KERNELS(conv_wgmma, Loop, kBf16, PatchTile)
+
+NATIVE_CEILING_KERNEL(bf16, kBf16)
+NATIVE_CEILING_KERNEL(int8, kInt8)
+NATIVE_CEILING_KERNEL(fp8, kFp8)

@@ -136,8 +136,8 @@ DEVICE void multiply(typename Decoding<Block>::Sums& sums, const DecodingLinear&
     const auto stage = [](u32 parity) ->
         typename T::TileA { return {ptx::shared_address(pipeline_memory) + parity * T::TileA::kBytes}; };
 
-    int remaining = operands.base.x.cols;
-    typename LayerTile<T>::Left x(tile.x_rows(operands.base), remaining);
+    int remaining = bytes_of(operands.base.x.cols);
+    typename LayerTile<T>::Left x(tile.x_rows(operands.base), operands.base.x.cols);
     Windows<Block> weights(p, tile);
     x.template load<false>(stage(0), remaining);
     weights.advance(true);
@@ -151,11 +151,11 @@ DEVICE void multiply(typename Decoding<Block>::Sums& sums, const DecodingLinear&
 #pragma unroll
         for (u32 slice = 0; slice < T::kSlices && (slice == 0 || remaining > 0); slice++) {
             const u32 parity = (T::kSlices == 1 ? turn : slice) % 2;
-            remaining -= T::kK;
+            remaining -= bytes_of(T::kK);
             ptx::cp_async_wait<0>();
             __syncthreads();
             if (remaining > 0) x.template load<false>(stage(parity ^ 1), remaining);
-            if (T::kWindows == 2 && slice == 0) weights.advance(remaining >= Stretch<Block>::kValues);
+            if (T::kWindows == 2 && slice == 0) weights.advance(remaining >= bytes_of(Stretch<Block>::kValues));
 
             FragmentB b[4][1];
 #pragma unroll
@@ -169,7 +169,8 @@ DEVICE void multiply(typename Decoding<Block>::Sums& sums, const DecodingLinear&
             for (int i = 0; i < 8; i++) {
                 const int k = i / 2, half = i % 2, next = k + T::kDecodedAhead;
                 // With two MMAs to a fragment, ptxas would reorder them until a sum waits for its own last step.
-                if (i > 0) ptx::scheduling_fence();
+                // On sm_120 the first step needs no fence within it unless it also decodes.
+                if (i > (ptx::kIsSm120 && T::kDecodedAhead > 1)) ptx::scheduling_fence();
                 if (next < 4) weights.decode_half(b[next][0], 4 * slice + next, half);
                 multiply_step<T, Exact>(sums, reader, stage(parity), k, b[k], 4 * half, 4 * half + 4);
             }

@@ -36,4 +36,4 @@ struct RotatedInt8 {
     }
 };
 
-QUANTISE_KERNELS(quantise, RotatedInt8)
+QUANTISE_KERNELS(int8, RotatedInt8)

@@ -22,7 +22,7 @@ struct ScaledE4M3 {
     }
 };
 
-QUANTISE_KERNELS(quantise_fp8, ScaledE4M3)
+QUANTISE_KERNELS(fp8, ScaledE4M3)
 
 // Mirrored in src/tensor/cuda/launch/norm.rs. A thread block takes one row.
 struct Repack {

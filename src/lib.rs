@@ -60,5 +60,5 @@ pub use io::Picture;
 pub use io::hub::{Download, HubOptions};
 pub use switch::Switch;
 pub use tensor::ByteSize;
-pub use tensor::cuda::{AttentionPath, ConvPath};
+pub use tensor::cuda::{AttentionPath, ConvPath, Effort};
 pub use tensor::op::Precision;

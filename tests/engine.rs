@@ -11,8 +11,8 @@ use std::{fs, process};
 use fluxcore::tensor::Device;
 use fluxcore::tensor::cuda::{CompilerOptions, Cuda, Gpu};
 use fluxcore::{
-    ByteSize, DeviceChoice, Engine, ErrorKind, MemoryOptions, Options, Picture, Progress, Request, Result, Stage,
-    Switch,
+    ByteSize, DeviceChoice, Effort, Engine, ErrorKind, MemoryOptions, Options, Picture, Progress, Request, Result,
+    Stage, Switch,
 };
 use image::{ImageFormat, Rgb, RgbImage};
 
@@ -42,7 +42,7 @@ fn take_turn() -> (MutexGuard<'static, ()>, Cuda) {
     let turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
     log::set_logger(&Recorder).ok();
     log::set_max_level(log::LevelFilter::Info);
-    (turn, Gpu::first().unwrap().open(&CompilerOptions::default()).unwrap())
+    (turn, Gpu::first().unwrap().open(&CompilerOptions::default(), Effort::Quick).unwrap())
 }
 
 fn free(card: &Cuda) -> u64 {
@@ -136,6 +136,35 @@ fn the_transformer_stays_for_any_size_and_a_prompt_is_encoded_once() {
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
+fn the_encoder_and_the_workspaces_are_given_back_when_a_request_needs_their_room() {
+    let (_turn, card) = take_turn();
+    let (small, mut large) = (request("demo", RED), request("demo", GREEN));
+    (large.width, large.height, large.steps) = (Some(256), Some(256), Some(1));
+    let (idle, roomy) = (free(&card), engine(|_| ()));
+    let expected = render(&roomy, &small).rgb;
+    let kept = idle - free(&card);
+    drop(roomy);
+
+    let engine = engine(|memory| (memory.max_vram, memory.prompt_cache) = (Some(ByteSize(kept)), ByteSize(0)));
+    assert!(render(&engine, &small).rgb == expected);
+    assert!(render(&engine, &small).log.contains("with their workspace and graphs"));
+    let mut least_free = idle;
+    let squeezed = render_watched(&engine, &large, |_, _| {
+        least_free = least_free.min(free(&card));
+        ControlFlow::Continue(())
+    });
+    let squeezed = squeezed.unwrap();
+    assert!(idle - least_free <= kept && squeezed.rgb == fresh(&large), "{}", squeezed.log);
+    assert!(!squeezed.log.contains("with their workspace") && render(&engine, &small).rgb == expected);
+
+    // What it holds is then all that there is, and a plan leaves a margin of that.
+    let _loot = card.allocate(free(&card) as usize >> 21 << 21).unwrap();
+    let crowded = render(&engine, &small);
+    assert!(crowded.log.contains("the text encoder streams") && crowded.rgb == expected, "{}", crowded.log);
+}
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
 fn a_reference_is_encoded_once_and_is_known_by_its_pixels() {
     let _turn = take_turn();
     let edit = |references: &[(&str, [u8; 3])]| {
@@ -199,8 +228,12 @@ fn the_encoder_is_parked_from_its_second_use_and_then_needs_no_file() {
     };
     let weights = model.join("text_encoder/model.safetensors").metadata().unwrap().len();
     for (keep, parks) in [(Switch::Auto, [false, true, true]), (Switch::On, [true; 3]), (Switch::Off, [false; 3])] {
-        // The kernel counts what threads read, and not what a ring does.
-        let engine = engine(|memory| (memory.keep_encoder_in_ram, memory.io_uring) = (keep, Switch::Off));
+        let engine = engine(|memory| {
+            // The kernel counts what threads read, and not what a ring does.
+            (memory.keep_encoder_in_ram, memory.io_uring) = (keep, Switch::Off);
+            // Otherwise the encoder would stay on the card.
+            memory.renders_once = true;
+        });
         for (index, prompt) in prompts.into_iter().enumerate() {
             let before = bytes_read();
             let render = render(&engine, &request(&model, prompt));
@@ -250,9 +283,11 @@ fn a_render_that_is_cancelled_at_any_stage_does_not_harm_the_next() {
     let _turn = take_turn();
     let (request, stages) = (request("demo", RED), [Stage::Encode, Stage::LoadModel, Stage::Denoise]);
     let expected = fresh(&request);
-    let midway = [Switch::Auto, Switch::On].into_iter().flat_map(|offload| stages.map(|stage| (offload, stage, 1)));
+    // An encoder that is resident runs in one piece.
+    let done = |offload, stage| u64::from((offload, stage) != (Switch::Auto, Stage::Encode));
+    let midway = [Switch::Auto, Switch::On].map(|offload| stages.map(|at| (offload, at, done(offload, at)))).concat();
     let at_the_start = [Stage::LoadEncoder, Stage::Prepare, Stage::Decode].map(|stage| (Switch::On, stage, 0));
-    for (offload, at, after) in midway.chain(at_the_start) {
+    for (offload, at, after) in midway.into_iter().chain(at_the_start) {
         let engine = engine(|memory| (memory.offload, memory.keep_encoder_in_ram) = (offload, Switch::On));
         let stop =
             |stage, done| if stage == at && done >= after { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
@@ -265,10 +300,10 @@ fn a_render_that_is_cancelled_at_any_stage_does_not_harm_the_next() {
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn memory_that_is_taken_after_the_plan_is_an_error_that_passes() {
     let (_turn, card) = take_turn();
-    let (request, engine) = (request("demo", RED), engine(|memory| memory.prompt_cache = ByteSize(0)));
-    let rob_at = |at: Stage| {
+    let request = request("demo", RED);
+    let rob_at = |engine: &Engine, at: Stage| {
         let mut loot = None;
-        render_watched(&engine, &request, |stage, _| {
+        render_watched(engine, &request, |stage, _| {
             if stage == at && loot.is_none() {
                 loot = Some(card.allocate(free(&card) as usize >> 21 << 21).unwrap());
             }
@@ -277,10 +312,14 @@ fn memory_that_is_taken_after_the_plan_is_an_error_that_passes() {
     };
     // The demo's weights are less than the margin, so nothing is left to plan with.
     for at in [Stage::LoadEncoder, Stage::Prepare] {
-        let error = rob_at(at).err().unwrap();
+        let engine = engine(|memory| (memory.prompt_cache, memory.renders_once) = (ByteSize(0), true));
+        let error = rob_at(&engine, at).err().unwrap();
         assert!(error.kind() == ErrorKind::OutOfMemory && error.to_string().contains("needs"), "{error}");
         assert!(render(&engine, &request).rgb == fresh(&request));
     }
+    // But an engine that holds the encoder can give that up.
+    let replanned = rob_at(&engine(|_| ()), Stage::Prepare).unwrap();
+    assert!(replanned.log.contains("planning again") && replanned.rgb == fresh(&request), "{}", replanned.log);
 }
 
 #[test]

@@ -40,14 +40,6 @@ struct PixelConvolution {
 // tap / window, for windows of 2 and 3 and taps below 32.
 DEVICE u32 window_row(u32 tap, int window) { return tap * (window == 2 ? 16 : 11) / 32; }
 
-// Rounded to BF16.
-DEVICE Octet as_stored(const Octet& v) {
-    return Octet::of([&](int i) {
-        const u32 pair = ptx::pack_bf16(v[i & ~1], v[i | 1]);
-        return __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
-    });
-}
-
 constexpr int kColours = 3;
 
 // Stage: the colours' bias, which is padded to an octet.

@@ -11,10 +11,10 @@
 // in every other run of four does the same for a quarter-warp's loads.
 DEVICE int staged_column(int column) { return column ^ (column / 32 % 2 * 4); }
 
-// Holds 32 rows from each row of warps, or 64 if there is one.
+// Holds half of each warp's rows, or all of them where a warp has only 32.
 template <class T>
 struct Staging {
-    static constexpr int kWarpRows = T::kWarpsM == 1 ? 64 : 32;
+    static constexpr int kWarpRows = T::kWarpM == 32 ? 32 : T::kWarpM / 2;
     static constexpr int kRows = T::kWarpsM * kWarpRows;
     static constexpr int kPasses = T::kWarpM / kWarpRows;
     static constexpr int kStride = T::kN + 8;
@@ -31,9 +31,10 @@ struct Staging {
     DEVICE static void write(const typename T::Sums& sums, int pass) {
 #pragma unroll
         for (int r = 0; r < kWarpRows / 8; r++) {
+            const int half = pass * kWarpRows / 8 + r;
 #pragma unroll
             for (int n = 0; n < T::kWarpN / 8; n++) {
-                const float* pair = &sums.at[pass * kWarpRows / 16 + r / 2][n].r[r % 2 * 2];
+                const float* pair = &sums.at[half / 2][n].r[half % 2 * 2];
                 float* to = at(T::warp_m() * kWarpRows + Accumulator::row(r),
                                T::warp_n() * T::kWarpN + n * 8 + Accumulator::column());
                 *reinterpret_cast<float2*>(to) = make_float2(pair[0], pair[1]);
@@ -52,8 +53,31 @@ struct Staging {
     }
 };
 
-// An epilogue is a source, any number of stages and a sink; epilogue.cuh has them. `Batch` rows go through every stage
-// before any is stored, which lets their loads overlap even when the output is also an input.
+// Calls `start(i)` for each of `Rows` rows, and returns a function that runs what those calls returned, in order.
+template <int Rows, class Start>
+DEVICE auto start_rows(Start start, int first = 0) {
+    const auto own = start(first);
+    if constexpr (Rows == 1) {
+        return own;
+    } else {
+        return [own, rest = start_rows<Rows - 1>(start, first + 1)] { own(), rest(); };
+    }
+}
+
+// Returns a function that takes a row from the source to the sink, through stages that have started their loads.
+template <class T, class Source, class Sink, class... Started>
+DEVICE auto finisher(int staged, int row, Origin origin, Columns columns, const Source& source, const Sink& sink,
+                     Started... stages) {
+    return [=, &source, &sink] {
+        Octet v = source.template read<T>(staged, columns.first - origin.column);
+        (stages(v), ...);
+        if (row < sink.rows()) sink.write(row, columns, v);
+    };
+}
+
+// An epilogue is a source, any number of stages and a sink; epilogue.cuh has them. The stages start their loads for
+// `Batch` rows before any row is finished, so a warp waits for memory once for the batch, even when the output is also
+// an input.
 template <class T, int Batch, class Source, class Sink, class... Stages>
 DEVICE void drain_columns(const typename T::Sums& sums, Origin origin, Columns columns, const Source& source,
                           const Sink& sink, const Stages&... stages) {
@@ -61,27 +85,22 @@ DEVICE void drain_columns(const typename T::Sums& sums, Origin origin, Columns c
     constexpr int kOctets = T::kN / Source::kOperands / kOctet;
     constexpr int kRowStep = T::kThreads / kOctets;
     constexpr int kBatch = Batch * kRowStep <= S::kRows ? Batch : S::kRows / kRowStep;
+    static_assert(S::kRows % (kBatch * kRowStep) == 0);
 
 #pragma unroll
     for (int pass = 0; pass < S::kPasses; pass++) {
         S::sync();
         S::write(sums, pass);
-        S::sync();
 #pragma unroll 1
         for (int done = 0; done < S::kRows; done += kBatch * kRowStep) {
-            Octet values[kBatch];
-            int rows[kBatch];
-#pragma unroll
-            for (int i = 0; i < kBatch; i++) {
+            const auto finish_rows = start_rows<kBatch>([&](int i) {
                 const int staged = done + i * kRowStep + S::thread() / kOctets;
-                rows[i] = origin.row + S::tile_row(staged, pass);
-                values[i] = source.template read<T>(staged, columns.first - origin.column);
-                (stages(values[i], min(rows[i], sink.rows() - 1)), ...);
-            }
-#pragma unroll
-            for (int i = 0; i < kBatch; i++) {
-                if (rows[i] < sink.rows()) sink.write(rows[i], columns, values[i]);
-            }
+                const int row = origin.row + S::tile_row(staged, pass);
+                return finisher<T>(staged, row, origin, columns, source, sink, stages(min(row, sink.rows() - 1))...);
+            });
+            // The loads are in flight while the sums land. Without a barrier, ptxas would move each to its use.
+            done == 0 ? S::sync() : __syncwarp();
+            finish_rows();
         }
     }
 }

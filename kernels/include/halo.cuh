@@ -199,6 +199,8 @@ private:
             }
 #pragma unroll
             for (int y = 0; y < T::kWarpM / 16; y++) {
+                // ptxas would otherwise hoist these rows, until a sum waits for its own last step.
+                if (ptx::kIsSm120 && T::kWindow == 2 && i == 1 && y == 2) ptx::scheduling_fence();
                 FragmentA a;
                 ptx::ldmatrix(a.r, pixels + own_pixel_ + H::offset(y * H::kWidth + dx, 2 * k));
 #pragma unroll

@@ -128,11 +128,13 @@ struct HeadsLinear {
     Bias bias;
     HeadNorm norm;
     Rotate<P> rotate;
+    int keys_end;
 
     template <class T>
     DEVICE void finish(const typename T::Sums& sums, Origin origin) const {
         static_assert(T::kN == kHeadSize);
         __builtin_assume(origin.column + kHeadSize <= operands.store.cols());
+        if (origin.column >= keys_end) return drain<T>(sums, origin, Product{}, operands.store, bias);
         drain<T>(sums, origin, Product{}, operands.store, bias, norm, rotate);
     }
 };

@@ -36,6 +36,8 @@ struct Tiling {
 using Tiling128x128 = Tiling<128, 128, 32, 2, 4, 3, 2>;
 // A quarter less traffic from L2 and a third fewer ldmatrix, for cards whose MMAs leave no slack.
 using Tiling256x128 = Tiling<256, 128, 64, 4, 2, 2, 1>;
+// A third more tiles, for products whose last wave would be nearly empty. It pulls a sixth more from L2.
+using Tiling96x128 = Tiling<96, 128, 32, 2, 4, 3, 2>;
 // Twice as many tiles, for products that would leave SMs idle. It pulls half as much again from L2.
 using Tiling64x128 = Tiling<64, 128, 64, 2, 2, 2, 2>;
 
@@ -68,8 +70,10 @@ DEVICE Origin own_tile(u32 block, int rows, int cols, int tile_rows, int tile_co
     return {int(first + within % height) * tile_rows, int(within / height) * tile_cols};
 }
 
+DEVICE constexpr int bytes_of(int values) { return values * int(sizeof(bf16)); }
+
 // Feeds the main loop from rows that are contiguous along K. A loader is called once for each slice of K, in order,
-// with the number of values that remain; `Ragged` says that they may not fill the tile.
+// with the number of bytes that remain in a row; `Ragged` says that they may not fill the tile.
 template <class Copy>
 class RowLoader {
 public:
@@ -84,10 +88,11 @@ public:
 
     template <bool Ragged>
     DEVICE void load(typename Copy::Target tile, int remaining) {
-        const int bytes = max(0, min(kChunkBytes, (remaining - Copy::column()) * int(sizeof(bf16))));
+        const int bytes = max(0, min(kChunkBytes, remaining - bytes_of(Copy::column())));
 #pragma unroll
         for (int pass = 0; pass < Copy::kPasses; pass++) {
-            const bf16* from = ptx::before(ends_[pass], remaining * sizeof(bf16));
+            const bf16* from = ptx::before(ends_[pass], remaining);
+            if (!Copy::takes(pass)) continue;
             if constexpr (Ragged) {
                 ptx::cp_async(Copy::address(tile, pass), from, bytes);
             } else {
@@ -128,7 +133,11 @@ template <class T, class Arithmetic, class LoaderA, class LoaderB>
 class Pipeline {
 public:
     DEVICE Pipeline(LoaderA a, LoaderB b, int depth)
-        : a_(a), b_(b), read_a_(T::warp_m() * T::kWarpM), read_b_(T::warp_n() * T::kWarpN), unloaded_(depth) {}
+        : a_(a),
+          b_(b),
+          read_a_(T::warp_m() * T::kWarpM),
+          read_b_(T::warp_n() * T::kWarpN),
+          unloaded_(bytes_of(depth)) {}
 
     // A short K is not worth the code of a steady loop.
     template <bool Short = false>
@@ -138,9 +147,9 @@ public:
 
         // The steady loop checks no bounds. The second loads the ragged end of K, if any, and empties the ring.
 #pragma unroll 1
-        while (!Short && unloaded_ >= T::kK) advance<false>(sums);
+        while (!Short && unloaded_ >= kSliceBytes) advance<false>(sums);
 #pragma unroll 1
-        while (unloaded_ > -(T::kStages - 1) * T::kK) advance<true>(sums);
+        while (unloaded_ > -(T::kStages - 1) * kSliceBytes) advance<true>(sums);
     }
 
 private:
@@ -155,7 +164,8 @@ private:
             b_.template load<Ragged>(tile_b(stage), unloaded_);
         }
         ptx::cp_async_commit();
-        unloaded_ -= T::kK;
+        // Unpinned, the compiler keeps a second count in 64 bits.
+        unloaded_ = ptx::pinned(u32(unloaded_ - kSliceBytes));
     }
 
     // One barrier serves twice: the next stage has landed, and every warp has left the one refilled here.
@@ -174,13 +184,14 @@ private:
         }
     }
 
+    static constexpr int kSliceBytes = T::TileA::kRowBytes;
     static constexpr u32 kLastStage = (T::kStages - 1) * T::kStageBytes;
 
     LoaderA a_;
     LoaderB b_;
     const FragmentReader<typename T::TileA> read_a_;
     const FragmentReader<typename T::TileB> read_b_;
-    int unloaded_;
+    int unloaded_;  // in bytes, which spares the loop a shift
     u32 current_ = kLastStage;
 };
 

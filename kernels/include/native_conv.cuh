@@ -77,7 +77,7 @@ public:
         if (channel >= p_.out.cols) return;
         Moments<kOctet> moments;
         if (y < p_.conv.height) {
-            const Residual residual = {p_.residual.data ? strip_of(p_.residual, y) : p_.residual, nullptr};
+            const AddMatrix residual = {p_.residual.data ? strip_of(p_.residual, y) : p_.residual};
             drain<StripTiling>(sums, {0, channel}, Product{}, StoreMeasured{{strip_of(p_.out, y)}, moments},
                                p_.conv.bias, residual);
         }

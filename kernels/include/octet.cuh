@@ -29,6 +29,12 @@ struct Octet {
         return ((values[0] + values[1]) + (values[2] + values[3])) +
                ((values[4] + values[5]) + (values[6] + values[7]));
     }
+
+    // Left to choose which products to fuse, the compiler could round differently in two kernels that must agree.
+    DEVICE float sum_of_squares() const {
+        const auto two = [&](int i) { return fmaf(values[i], values[i], values[i + 1] * values[i + 1]); };
+        return (two(0) + two(2)) + (two(4) + two(6));
+    }
 };
 
 // Where an octet lies in its row. At a ragged edge `count` is below 8, and past it zero or negative: the missing
@@ -53,11 +59,21 @@ DEVICE Octet load(const float* from) {
     return Octet::join(reinterpret_cast<const float4*>(from)[0], reinterpret_cast<const float4*>(from)[1]);
 }
 
-DEVICE Octet load(const bf16* from) {
-    const uint4 packed = *reinterpret_cast<const uint4*>(from);
+// Eight BF16 values.
+DEVICE Octet unpack(uint4 packed) {
     const u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
     return Octet::of([&](int i) { return __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16); });
 }
+
+DEVICE uint4 pack(const Octet& v) {
+    return make_uint4(ptx::pack_bf16(v[0], v[1]), ptx::pack_bf16(v[2], v[3]), ptx::pack_bf16(v[4], v[5]),
+                      ptx::pack_bf16(v[6], v[7]));
+}
+
+// Rounded to BF16.
+DEVICE Octet as_stored(const Octet& v) { return unpack(pack(v)); }
+
+DEVICE Octet load(const bf16* from) { return unpack(*reinterpret_cast<const uint4*>(from)); }
 
 DEVICE Octet load(const f16* from) {
     const uint4 packed = *reinterpret_cast<const uint4*>(from);
@@ -70,15 +86,17 @@ DEVICE void store(float* to, const Octet& v) {
     reinterpret_cast<float4*>(to)[1] = make_float4(v[4], v[5], v[6], v[7]);
 }
 
-DEVICE void store(bf16* to, const Octet& v) {
-    *reinterpret_cast<uint4*>(to) = make_uint4(ptx::pack_bf16(v[0], v[1]), ptx::pack_bf16(v[2], v[3]),
-                                               ptx::pack_bf16(v[4], v[5]), ptx::pack_bf16(v[6], v[7]));
-}
+DEVICE void store(bf16* to, const Octet& v) { *reinterpret_cast<uint4*>(to) = pack(v); }
 
 template <class T>
 DEVICE Octet load(const T* row, Columns c) {
     if (c.is_whole()) return load(row + c.first);
     return Octet::of([&](int i) { return i < c.count ? widen(row[c.first + i]) : 0.0f; });
+}
+
+// For whole columns, nothing waits for the load until the result is unpacked.
+DEVICE uint4 load_packed(const bf16* row, Columns c) {
+    return c.is_whole() ? *reinterpret_cast<const uint4*>(row + c.first) : pack(load(row, c));
 }
 
 template <class T>

@@ -29,6 +29,9 @@ DEVICE const T* before(const T* pointer, u32 bytes) {
     return pointer;
 }
 
+// ptxas orders MMAs differently for sm_120, so some fences are placed for it alone.
+constexpr bool kIsSm120 = __CUDA_ARCH__ >= 1200;
+
 // ptxas moves nothing across this. It bumps a profiler's counter, which is the cheapest instruction that has that
 // effect.
 DEVICE void scheduling_fence() { asm volatile("pmevent 0;"); }
@@ -105,7 +108,7 @@ DEVICE void mma_e4m3(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// The same, with each row of a and column of b times 2^(e - 127), where e is the low byte of a scale. Only on sm_120a.
+// The same, with each row of a and column of b times 2^(e - 127), where e is the low byte of a scale. Only on sm_120f.
 DEVICE void mma_e4m3_scaled(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 scale_a, u32 scale_b) {
     asm volatile(
         "mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0 "

@@ -1,4 +1,4 @@
-// Wrappers for sm_100a's MMAs, which one thread issues, and for the tensor memory that holds their sums.
+// Wrappers for sm_100's MMAs, which one thread issues, and for the tensor memory that holds their sums.
 //
 // Tensor memory is 128 lanes of 512 words, and an address is `lane << 16 | column`. A warp reaches only lanes 32q to
 // 32q + 31, where q is its index modulo 4. `Blocks` is 2 where the two blocks of a cluster multiply as one.

@@ -1,4 +1,4 @@
-// A block's tensor memory on sm_100a, and the barriers that hand parts of it from one role to another.
+// A block's tensor memory on sm_100, and the barriers that hand parts of it from one role to another.
 #pragma once
 
 #include "ptx_tcgen05.cuh"

@@ -32,15 +32,17 @@ struct Tile {
     }
 };
 
-// One thread's share of copying a tile: the same chunk of every `kRowStep`-th row.
+// One thread's share of copying a tile: the same chunk of every `kRowStep`-th row. Some warps may sit out the last
+// pass.
 template <class T, int Threads>
 struct TileCopy {
     using Target = T;
     static constexpr int kRowStep = Threads / T::kChunks;
-    static constexpr int kPasses = T::kRows / kRowStep;
-    static_assert(kRowStep % 8 == 0 && T::kRows % kRowStep == 0);
+    static constexpr int kPasses = (T::kRows + kRowStep - 1) / kRowStep;
+    static_assert(kRowStep % 8 == 0);
 
     DEVICE static int row(int pass) { return threadIdx.x / T::kChunks + pass * kRowStep; }
+    DEVICE static bool takes(int pass) { return (pass + 1) * kRowStep <= T::kRows || row(pass) < T::kRows; }
     DEVICE static int column() { return threadIdx.x % T::kChunks * kChunkValues; }
     DEVICE static u32 address(T tile, int pass) {
         return tile.address + T::offset(row(0), threadIdx.x % T::kChunks) + pass * kRowStep * T::kRowBytes;

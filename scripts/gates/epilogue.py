@@ -1,42 +1,56 @@
-"""Counts the instructions that a thread runs from its last MMA to its exit."""
+"""What a thread runs from its last MMA to its exit."""
 
 from collections.abc import Iterable
 
+from . import latency
 from .flow import Flow, Loop
 from .tools import Unmeasurable
 
 
-def instructions(flow: Flow, main: Loop) -> float:
-    """The longest way that a whole tile can take, so with the dearest activation and every optional stage."""
-    code = flow.code
-    onward = flow.after([main.head])
-    region = onward - flow.before(at for at in onward if code[at].is_mma)
-    loops = [loop for loop in flow.loops if loop.body <= region]
+class Epilogue:
+    """That of a whole tile."""
 
-    # Only a tile that overhangs the last column stores values one by one, and it has loops of its own.
-    stores = {at: code[at].lane_bytes for at in region if code[at].stores_global}
-    widest = max(stores.values(), default=0)
-    narrow = {at for at, width in stores.items() if width < widest}
-    ragged = narrow.union(*(loop.body for loop in loops if loop.body & narrow))
+    def __init__(self, flow: Flow, main: Loop) -> None:
+        self._flow, code = flow, flow.code
+        onward = flow.after([main.head])
+        region = onward - flow.before(at for at in onward if code[at].is_mma)
+        loops = [loop for loop in flow.loops if loop.body <= region]
+        self._looped = {at for loop in loops for at in loop.body}
 
-    exits = [at for at in region if code[at].name == "EXIT"]
-    path = set(flow.longest_path(flow.entries(region), exits, region - ragged))
-    if not path & stores.keys():
-        raise Unmeasurable("no way from the main loop to the exit uses only the widest stores")
-    looped = {at for at in path if any(at in loop.body for loop in loops)}
-    straight = path - looped
+        # Only a tile that overhangs the last column stores values one by one, and it has loops of its own.
+        stores = {at: code[at].lane_bytes for at in region if code[at].stores_global}
+        widest = max(stores.values(), default=0)
+        narrow = {at for at, width in stores.items() if width < widest}
+        ragged = narrow.union(*(loop.body for loop in loops if loop.body & narrow))
+        self._entries, self._region = flow.entries(region), region - ragged
 
-    def issued(part: Iterable[int]) -> int:
-        return sum(code[at].name != "NOP" for at in part)
+        exits = [at for at in region if code[at].name == "EXIT"]
+        self._longest = set(flow.longest_path(self._entries, exits, self._region))
+        if not self._longest & stores.keys():
+            raise Unmeasurable("no way from the main loop to the exit uses only the widest stores")
+        self._loop_turns = self._count_turns()
 
-    def moved(part: Iterable[int], *names: str) -> int:
-        return sum(code[at].lane_bytes for at in part if code[at].name in names)
+    def instructions(self) -> float:
+        """On the longest way, so with the dearest activation and every optional stage."""
+        return sum(self._turns(at) for at in self._longest if self._flow.code[at].name != "NOP")
 
-    if not looped:
-        return issued(straight)
-    # An epilogue's loops turn until they have read back all that was staged in shared memory.
-    unread = moved(straight, "STS", "STSM") - moved(straight, "LDS", "LDSM")
-    each_turn = moved(looped, "LDS", "LDSM")
-    if not 0 < each_turn <= unread:
-        raise Unmeasurable("the epilogue has a loop whose number of turns is unknown")
-    return issued(straight) + issued(looped) * unread / each_turn
+    def serial_loads(self) -> float:
+        return latency.serial_loads(self._flow, self._entries, self._region, self._turns)
+
+    def _turns(self, at: int) -> float:
+        return self._loop_turns if at in self._looped else 1
+
+    def _count_turns(self) -> float:
+        """An epilogue's loops turn until they have read back all that was staged in shared memory."""
+        code, looped, straight = self._flow.code, self._longest & self._looped, self._longest - self._looped
+        if not looped:
+            return 1
+
+        def moved(part: Iterable[int], *names: str) -> int:
+            return sum(code[at].lane_bytes for at in part if code[at].name in names)
+
+        unread = moved(straight, "STS", "STSM") - moved(straight, "LDS", "LDSM")
+        each_turn = moved(looped, "LDS", "LDSM")
+        if not 0 < each_turn <= unread:
+            raise Unmeasurable("the epilogue has a loop whose number of turns is unknown")
+        return unread / each_turn

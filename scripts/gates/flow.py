@@ -19,8 +19,8 @@ class Flow:
         self.code = code
         # To leave a long loop, ptxas may use a CALL that never returns. It is a branch in all but name.
         self.jumps = {at for at, op in enumerate(code) if op.name == "CALL" and not self._may_return(op)}
-        self._forward, self._order, latches = self._break_cycles()
-        self._backward: dict[int, list[int]] = {at: [] for at in self._order}
+        self._forward, self.order, latches = self._break_cycles()
+        self._backward: dict[int, list[int]] = {at: [] for at in self.order}
         for at, successors in self._forward.items():
             for successor in successors:
                 self._backward[successor].append(at)
@@ -28,6 +28,10 @@ class Flow:
             Loop(head, frozenset(ends), frozenset(self.after([head]) & self.before(ends)))
             for head, ends in latches.items()
         ]
+
+    def successors(self, at: int) -> list[int]:
+        """Those that can come next without going round a loop."""
+        return self._forward[at]
 
     def after(self, starts: Iterable[int]) -> set[int]:
         """All that `starts` lead to without going round a loop, themselves included."""
@@ -43,7 +47,7 @@ class Flow:
         """Goes through any loop on its way once. It is empty if there is no way."""
         length = {at: 1 for at in starts if at in within}
         previous: dict[int, int] = {}
-        for at in self._order:
+        for at in self.order:
             for successor in self._forward[at] if at in length else ():
                 if successor in within and length.get(successor, 0) <= length[at]:
                     length[successor], previous[successor] = length[at] + 1, at

@@ -11,10 +11,8 @@ from .flow import Flow
 from .mainloop import MainLoop
 from .modules import Module
 from .simulator import Launch
+from .targets import TARGETS
 from .tools import Unmeasurable
-
-# Each target's shared memory in KiB, and warps, for an SM.
-MULTIPROCESSORS = {"sm_86": (100, 48), "sm_89": (100, 48), "sm_90": (228, 64), "sm_100": (228, 64), "sm_120": (100, 48)}
 
 
 class Family(Enum):
@@ -59,7 +57,7 @@ class Kernel:
 
     @property
     def resident_blocks(self) -> int:
-        shared_kib, most_warps = MULTIPROCESSORS[self.target]
+        shared_kib, most_warps = (TARGETS[self.target]["sm"][limit] for limit in ("shared_kib", "warps"))
         # Each of four schedulers has 512 registers for a lane, and hands them out in eights. A block costs 1 KiB more.
         warps = min(most_warps, 4 * (512 // (-(-self.registers // 8) * 8)))
         return min(warps * sass.WARP // self.threads, shared_kib * 1024 // (self.shared_bytes + 1024))
@@ -84,7 +82,9 @@ class Kernel:
 
     @property
     def is_fallback(self) -> bool:
-        return self.target in ("sm_90", "sm_100") and not self.native_instruction
+        """Whether it is a `mma.sync` kernel on a target whose native attention shows that it has better."""
+        has_native = any(module.startswith("attention_") for module in TARGETS[self.target].get("modules", {}))
+        return has_native and not self.native_instruction
 
     @cached_property
     def flow(self) -> Flow:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 
-from . import epilogue, native_checks, opcodes
+from . import contraction, native_checks, opcodes
+from .epilogue import Epilogue
 from .findings import NONE, Check, Finding, Limit, Rule, Unchecked, at_least, at_most
 from .kernel import Family, Kernel
 from .sass import Instruction
@@ -18,6 +19,8 @@ LDMATRIX_PER_MMA = {32: 0.5, 16: 0.38}
 FLOP_PER_BYTE = {32: 64, 16: 85}
 INT8_OPERATIONS_PER_BYTE = 128
 HALF_TILE = (64, 128)
+# It has six rows of fragments where the square tile has eight, and is held to that share of the square tile's limits.
+SHORT_TILE = (96, 128)
 
 UNCHECKED = [
     Unchecked(4, "`mma.sync` loops on sm_90 and sm_100, by any gate", "native kernels do nearly all the work there"),
@@ -57,6 +60,9 @@ def _of_any_kernel(k: Kernel) -> Iterator[Check]:
     if k.dense_launches:
         yield Rule(9, "unused sectors per warp, in the demo", at_most(1)), lambda: _unused_sectors(k)
     yield Rule(14, "floating-point atomics", NONE), lambda: len(_FLOAT_ATOMIC.findall(k.ptx))
+    # A layer gives the same bits on any tile, and a norm whether or not it quantises.
+    if k.name.startswith(("linear_", "qmatmul_", "layer_norm_", "quantise_")):
+        yield Rule(15, "sums that ptxas may fuse with a product", NONE), lambda: contraction.fusable_sums(k.ptx)
 
 
 def _of_tensor_kernel(k: Kernel) -> Iterator[Check]:
@@ -85,7 +91,10 @@ def _of_portable_kernel(k: Kernel) -> Iterator[Check]:
     yield per_mma(5, f"ldmatrix per MMA, {path}", at_most(LDMATRIX_PER_MMA[k.cycles]), is_ldmatrix)
     yield none_in_loop(5, "narrow ldmatrix", lambda op: is_ldmatrix(op) and op.lane_bytes < 16)
 
-    yield Rule(6, "MMAs between barriers", at_least(32)), loop.mmas_between_barriers
+    if k.tile == SHORT_TILE:
+        yield Rule(6, "MMAs between barriers, 96 rows", at_least(24)), loop.mmas_between_barriers
+    else:
+        yield Rule(6, "MMAs between barriers", at_least(32)), loop.mmas_between_barriers
     if k.family is Family.ATTENTION:
         yield Rule(6, "independent accumulators, median", at_least(8)), loop.usual_independent_accumulators
     else:
@@ -98,12 +107,16 @@ def _of_portable_kernel(k: Kernel) -> Iterator[Check]:
     yield none_in_loop(8, "calls, divisions and FP64", lambda op: op.is_slow)
     yield Rule(8, "emulated MMAs in the loop", NONE), lambda: opcodes.foreign_mmas(k.ptx, loop.mmas)
 
-    # The half tile trades this for fill, which is allowed where N = d. `plan_checks` holds it to those layers.
-    if k.family is not Family.ATTENTION and not (k.name.startswith("linear_") and k.tile == HALF_TILE):
+    # The smaller tiles trade this for fill, which is allowed where N = d. `plan_checks` holds them to those layers.
+    if k.tile == SHORT_TILE:
+        yield Rule(9, "FLOP per byte loaded, 96 rows", at_least(48)), loop.flop_per_byte
+    elif k.family is not Family.ATTENTION and not (k.name.startswith("linear_") and k.tile == HALF_TILE):
         kind, least = ("INT8", INT8_OPERATIONS_PER_BYTE) if k.is_integer else (path, FLOP_PER_BYTE[k.cycles])
         yield Rule(9, f"FLOP per byte loaded, {kind}", at_least(least)), loop.flop_per_byte
 
     yield Rule(12, "epilogue instructions per accumulator", at_most(20)), lambda: epilogue_per_accumulator(k)
+    if k.family is not Family.ATTENTION:
+        yield native_checks.SERIAL_LOADS, lambda: Epilogue(k.flow, loop.loop).serial_loads()
 
 
 def is_other(op: Instruction) -> bool:
@@ -115,7 +128,7 @@ def is_ldmatrix(op: Instruction) -> bool:
 
 
 def epilogue_per_accumulator(k: Kernel) -> float:
-    return epilogue.instructions(k.flow, k.main_loop.loop) / k.main_loop.accumulators()
+    return Epilogue(k.flow, k.main_loop.loop).instructions() / k.main_loop.accumulators()
 
 
 def _is_slow_load(op: Instruction) -> bool:

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import tools
+from . import targets, tools
 from .nvrtc import Nvrtc
 from .tools import ROOT, Unmeasurable
 
-TARGETS = ROOT / "src/tensor/cuda/target.rs"
+FLAGS_SOURCE = ROOT / "src/tensor/cuda/target.rs"
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,12 @@ class Module:
     listing: str
 
 
-def shipped_arch(module: str, target: str) -> str | None:
-    """What `Target::arch` gives: the build of `module` that `target` runs, such as sm_120a, if it has one."""
-    table = re.search(r"const RESTRICTED:[^=]*=(.*?);", TARGETS.read_text(), re.DOTALL)
-    if not table:
-        raise Unmeasurable(f"there is no `RESTRICTED` in {TARGETS}; update shipped_arch in {__file__}")
-    restricted = dict(re.findall(r'"([^"]+)",\s*&\[(.*?)\]', table[1], re.DOTALL))
-    if module not in restricted:
-        return target
-    found = re.search(rf"(Portable|Specific)\({target.removeprefix('sm_')}\)", restricted[module])
-    return target + ("a" if found[1] == "Specific" else "") if found else None
-
-
 def shipped_flags(arch: str) -> list[str]:
     """Read from the source of the build, so that the code that is judged cannot drift from the code that ships."""
-    body = re.search(r"fn flags\(self\) -> Vec<String> \{\s*vec!\[(.*?)\]\s*\}", TARGETS.read_text(), re.DOTALL)
+    body = re.search(r"fn flags\(self\) -> Vec<String> \{\s*vec!\[(.*?)\]\s*\}", FLAGS_SOURCE.read_text(), re.DOTALL)
     flags = [flag.replace("{self}", arch) for flag in re.findall(r'"([^"]+)"', body[1] if body else "")]
     if f"-arch={arch}" not in flags:
-        raise Unmeasurable(f"`flags` in {TARGETS} is no longer a plain list; update shipped_flags in {__file__}")
+        raise Unmeasurable(f"`flags` in {FLAGS_SOURCE} is no longer a plain list; update shipped_flags in {__file__}")
     return flags
 
 
@@ -56,17 +44,17 @@ def build(folder: Path, target: str, nvrtc: Nvrtc, cache: Path, binary: Path) ->
 
     def module(name: str, arch: str) -> Module:
         text, flags = sources[name], shipped_flags(arch)
-        inputs = "NVRTC {}.{}\n{}\n{}".format(*nvrtc.version, " ".join(flags), _with_includes(text, headers))
+        inputs = "\n".join([f"NVRTC {nvrtc.release}", " ".join(flags), _with_includes(text, headers)])
         kept = cache / f"{name}-{target}-{_digest(inputs)}-{disassembler.name}"
         if not kept.exists():
-            if not (compiled := _from_cargo(binary, f"{name}.{target}", inputs)):
+            if not (compiled := _from_cargo(binary, f"{name}.{target}.{nvrtc.release}", inputs)):
                 print(f"compiling {name} for {arch}", file=sys.stderr)
                 compiled = nvrtc.compile(name, text, headers, flags)
             _store(kept, *compiled, disassembler)
         key = _digest(" ".join(flags) + "".join(f"{file}\0{body}\0" for file, body in [*headers.items(), (name, text)]))
         return Module(name, key, (kept / "cubin").read_bytes(), (kept / "log").read_text(), (kept / "sass").read_text())
 
-    arches = {name: arch for name in sources if (arch := shipped_arch(name, target))}
+    arches = {name: arch for name in sources if (arch := targets.arch(name, target))}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(module, arches.keys(), arches.values()))
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from . import latency
 from .findings import NONE, Check, Rule, at_least, at_most
 from .flow import Loop
 from .kernel import Family, Kernel
@@ -15,6 +16,8 @@ OPCODES = {
     "tcgen05": {"bf16": "UTCHMMA", "int8": "UTCIMMA", "fp8": "UTCQMMA"},
 }
 STRIP_VALUES = 64  # of a thread
+STRIP_COLUMNS = 128
+SERIAL_LOADS = Rule(12, "serial global loads in a tile's epilogue", at_most(4))
 
 
 def checks(k: Kernel) -> Iterator[Check]:
@@ -30,6 +33,7 @@ def checks(k: Kernel) -> Iterator[Check]:
     yield Rule(8, "emulated MMAs in the loop", NONE), count(loop.mmas, lambda op: op.name != own)
     if k.family is not Family.ATTENTION:
         yield Rule(12, "epilogue instructions per accumulator", at_most(20)), lambda: epilogue_per_accumulator(k)
+        yield SERIAL_LOADS, lambda: _serial_loads(k)
 
     yield Rule(13, "warnings from ptxas", NONE), lambda: len(k.warnings)
     yield Rule(13, "USETMAXREG", at_least(2)), count(k.code, lambda op: op.name == "USETMAXREG")
@@ -41,18 +45,30 @@ def checks(k: Kernel) -> Iterator[Check]:
         yield Rule(13, "wgmma for each wait", at_least(4)), lambda: len(loop.mmas) / _waits(loop.turn)
 
 
-def epilogue_per_accumulator(k: Kernel) -> float:
-    """The longest way through the loop over strips, but for tiles that overhang, which have loops of their own."""
-    flow = k.flow
+def _strips(k: Kernel) -> tuple[Loop, frozenset[int]]:
+    """The loop over strips, and its body but for tiles that overhang, which have loops of their own."""
     stores = {at for at, op in enumerate(k.code) if op.stores_global}
-    strips = min((loop for loop in flow.loops if stores <= loop.body), key=lambda loop: len(loop.body), default=None)
+    strips = min((loop for loop in k.flow.loops if stores <= loop.body), key=lambda loop: len(loop.body), default=None)
     if not strips:
         raise Unmeasurable("no loop holds all the stores")
-    inner = [loop.body for loop in flow.loops if loop.body < strips.body]
-    path = flow.longest_path([strips.head], strips.latches, strips.body.difference(*inner))
-    if not stores.intersection(path):
+    return strips, strips.body.difference(*(loop.body for loop in k.flow.loops if loop.body < strips.body))
+
+
+def epilogue_per_accumulator(k: Kernel) -> float:
+    strips, body = _strips(k)
+    path = k.flow.longest_path([strips.head], strips.latches, body)
+    if not any(k.code[at].stores_global for at in path):
         raise Unmeasurable("the longest way through the epilogue stores nothing")
     return sum(k.code[at].name != "NOP" for at in path) / STRIP_VALUES
+
+
+def _serial_loads(k: Kernel) -> float:
+    strips, body = _strips(k)
+    # On sm_90 a warp has two strips of any tile, and on sm_100 one for each panel.
+    turns = 2 if k.native_instruction == "wgmma" else k.tile[1] // STRIP_COLUMNS
+    # A wait for a barrier is a loop too, and lies on the way.
+    waits = (loop.body for loop in k.flow.loops if not any(k.code[at].stores_global for at in loop.body))
+    return latency.serial_loads(k.flow, [strips.head], body.union(*waits) & strips.body, lambda _: turns)
 
 
 def _width(op: Instruction) -> int:

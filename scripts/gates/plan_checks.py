@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from . import tools
 from .findings import Finding, Rule, Unchecked, at_least, at_most
+from .targets import CARDS
 
 
 class Model(NamedTuple):
@@ -25,6 +26,7 @@ class Launches(NamedTuple):
     issued_flop: int
     size: int
     product: list[int] | None  # M, N and K
+    alignment: int
 
 
 MODELS = [
@@ -33,21 +35,21 @@ MODELS = [
     Model("flux2-klein-9b", 4096, 8 + 24, 64.3 + 11.1),
     Model("flux2-dev", 6144, 8 + 48, 253.3 + 29.2),
 ]
-CARDS = {
-    "rtx3090": "sm_86",
-    "rtx4090": "sm_89",
-    "l40s": "sm_89",
-    "h100": "sm_90",
-    "b200": "sm_100",
-    "rtx5090": "sm_120",
-}
 
-HALF_TILES = Rule(9, "half tiles in a block, where N is not d", at_most(0))
+SMALL_TILES = Rule(9, "small tiles in a block, where N is not d", at_most(0))
+ALIGNMENT = Rule(9, "bytes of alignment of a block's GEMM operands", at_least(128))
 MEAN_FILL = Rule(10, "% of SMs filled, weighted by FLOP", at_least(90))
 LEAST_FILL = Rule(10, "% of SMs filled by a block's GEMM", at_least(80))
+LEAST_DENSE_FILL = Rule(10, "% of SMs filled by a block's dense BF16 GEMM", at_least(90))
 WORK = Rule(11, "% that a step's issued FLOP are off", at_most(2))
-TRAFFIC = Rule(11, "GB of memory-bound work, BF16 FLUX.1", at_most(6))
+TRAFFIC = {
+    "exact": Rule(11, "GB of memory-bound work, BF16 FLUX.1", at_most(6)),
+    "int8": Rule(11, "GB of memory-bound work, 8-bit FLUX.1", at_most(16)),
+}
 LAUNCHES = Rule(14, "mean launches per block", at_most(8))
+EXPANSIONS = Rule(14, "expansions in a step, on 80 GB", at_most(0))
+# A tier, and a precision. FP8 has the launches and the layout of INT8.
+MODES = [("bf16", "exact"), ("q8", "exact"), ("bf16", "int8")]
 
 UNCHECKED = [
     Unchecked(11, "a memory-bound kernel's excess traffic", "the simulator has no cache, so it counts every reread"),
@@ -58,26 +60,35 @@ UNCHECKED = [
 def judge(binary: Path, targets: list[str]) -> list[Finding]:
     cards = [card for card, target in CARDS.items() if target in targets]
     with ThreadPoolExecutor(4) as pool:
-        each = pool.map(lambda case: list(_of_plan(binary, *case)), product(MODELS, ("bf16", "q8"), cards))
+        each = pool.map(lambda case: list(_of_plan(binary, *case)), product(MODELS, MODES, cards))
         return list(chain.from_iterable(each))
 
 
-def _of_plan(binary: Path, model: Model, tier: str, card: str) -> Iterator[Finding]:
+def _of_plan(binary: Path, model: Model, mode: tuple[str, str], card: str) -> Iterator[Finding]:
+    tier, precision = mode
     tag = f"{model.name}:{tier}"
     request = ("plan", tag, "--width", "1024", "--height", "1024", "--card", card, "--vram", "80GB", "--launches")
-    plan = json.loads(tools.run(binary, *request, "--json", variables=tools.without_settings()))
-    keys = ("kernel", "count", "fill", "issued_flop", "bytes", "product")
+    flags = ("--precision", precision, "--json")
+    plan = json.loads(tools.run(binary, *request, *flags, variables=tools.without_settings()))
+    keys = ("kernel", "count", "fill", "issued_flop", "bytes", "product", "alignment")
     launches = [Launches(*(kind[key] for key in keys)) for kind in plan["launches"]]
     in_blocks = [(kind, kind.product[1]) for kind in launches if kind.product and min(kind.product[1:]) >= model.width]
     flop = sum(kind.times * kind.issued_flop for kind in launches)
 
+    small = ("_64x128", "_96x128")
     figures = {
-        HALF_TILES: sum(kind.times for kind, n in in_blocks if kind.kernel.endswith("_64x128") and n != model.width),
+        SMALL_TILES: sum(kind.times for kind, n in in_blocks if kind.kernel.endswith(small) and n != model.width),
         MEAN_FILL: 100 * sum(kind.times * kind.issued_flop * kind.fill for kind in launches) / flop,
         LEAST_FILL: 100 * min(kind.fill for kind, _ in in_blocks),
         WORK: 100 * abs(flop / (model.teraflop * 1e12) - 1),
         LAUNCHES: (plan["launches_per_step"] - plan["expansions_per_step"]) / model.blocks,
     }
+    if tier == "bf16":
+        figures[ALIGNMENT] = min(kind.alignment for kind, _ in in_blocks)
+    if mode == ("bf16", "exact"):
+        figures[LEAST_DENSE_FILL] = figures[LEAST_FILL]
+    if mode == ("q8", "exact"):
+        figures[EXPANSIONS] = plan["expansions_per_step"]
     if tag == "flux-dev:bf16":
-        figures[TRAFFIC] = sum(kind.times * kind.size for kind in launches if not kind.issued_flop) / 1e9
-    return (Finding(rule, f"{tag} on {card}", CARDS[card], figure) for rule, figure in figures.items())
+        figures[TRAFFIC[precision]] = sum(kind.times * kind.size for kind in launches if not kind.issued_flop) / 1e9
+    return (Finding(rule, f"{tag}, {precision}, on {card}", CARDS[card], figure) for rule, figure in figures.items())

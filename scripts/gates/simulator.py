@@ -16,6 +16,7 @@ from pathlib import Path
 
 from . import tools
 from .modules import Module
+from .nvrtc import Nvrtc
 from .tools import ROOT, Unmeasurable
 
 
@@ -50,13 +51,13 @@ class Outcome:
 @dataclass(frozen=True)
 class Simulator:
     binary: Path
-    driver: Path | None  # a folder with the simulator's libcuda.so, or None to have it built
-    nvrtc: Path
+    driver: Path | None  # a folder with the simulator's libcuda.so.1, or None to have it built
+    nvrtc: Nvrtc
     cache: Path
 
     def verify(self, target: str, modules: Sequence[Module]) -> list[Launch]:
         """Launches every kernel, and fails if one is wrong."""
-        return self._outcome(target, modules, "verify", "--rounds", "1").launches
+        return self._outcome(target, modules, "verify", "--rounds", "1", "--effort", "quick").launches
 
     def render(self, target: str, modules: Sequence[Module], steps: int) -> Outcome:
         """Launches fewer, but on rows that are laid out as a real model's are."""
@@ -71,9 +72,10 @@ class Simulator:
         names.mkdir(exist_ok=True)
         for _ in range(2):
             with tempfile.TemporaryDirectory() as folder:
-                _plant(modules, target, names, Path(folder))
+                kernels = Path(folder, "kernels", self.nvrtc.release)
+                _plant(modules, target, names, Path(folder), kernels)
                 outcome = self._run(target, Path(folder), command)
-                compiled = [file.name for file in Path(folder, "kernels").iterdir() if not file.is_symlink()]
+                compiled = [file.name for file in kernels.iterdir() if not file.is_symlink()]
             if not compiled:
                 return outcome
             for name in compiled:
@@ -88,7 +90,7 @@ class Simulator:
             search = [str(self.driver.resolve()), os.environ.get("LD_LIBRARY_PATH")]
             variables["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
         wrapper = [] if self.driver else [ROOT / "scripts/with-sim"]
-        compiler = ("--jit", "--offline", "--nvrtc", self.nvrtc, "--cache-dir", folder)
+        compiler = ("--jit", "--offline", "--nvrtc", self.nvrtc.path, "--cache-dir", folder)
         tools.run(*wrapper, self.binary, *command, *compiler, variables=variables)
         if not report.exists():
             raise Unmeasurable("fluxcore left no counters, so the driver that it found is not the simulator")
@@ -97,12 +99,12 @@ class Simulator:
         return Outcome(launches, Counter(calls.read_text().split()))
 
 
-def _plant(modules: Sequence[Module], target: str, names: Path, folder: Path) -> None:
-    """The layout is that of `Jit` in src/tensor/cuda/cubins.rs. Entries are links, so any that it replaces shows."""
-    (folder / "kernels").mkdir()
+def _plant(modules: Sequence[Module], target: str, names: Path, folder: Path, kernels: Path) -> None:
+    """The layout is that of src/tensor/cuda/cubins.rs. Entries are links, so any that it replaces shows."""
+    kernels.mkdir(parents=True)
     for module in modules:
         entry = folder / module.name
         entry.write_bytes(module.cubin + hashlib.sha256(module.cubin).digest())
         stem = f"{module.name}-{target}"
         for name in {f"{stem}-{module.key}.cubin", *(file.name for file in names.glob(f"{stem}-*"))}:
-            (folder / "kernels" / name).symlink_to(entry)
+            (kernels / name).symlink_to(entry)

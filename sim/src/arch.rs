@@ -30,14 +30,16 @@ const fn arch(sm: u32, multiprocessors: u32, shared_kib: [u32; 2], threads_per_s
     Arch { sm, multiprocessors, shared_per_block, shared_per_sm, threads_per_sm, l2_bytes: l2_mib << 20 }
 }
 
-pub(crate) static ARCHES: [Arch; 7] = [
+pub(crate) static ARCHES: [Arch; 9] = [
     arch(75, 40, [64, 64], 1024, 4),       // T4
     arch(80, 108, [163, 164], 2048, 40),   // A100
     arch(86, 82, [99, 100], 1536, 6),      // RTX 3090
     arch(89, 128, [99, 100], 1536, 72),    // RTX 4090
     arch(90, 132, [227, 228], 2048, 50),   // H100
     arch(100, 148, [227, 228], 2048, 126), // B200
+    arch(103, 148, [227, 228], 2048, 126), // B300
     arch(120, 170, [99, 100], 1536, 96),   // RTX 5090
+    arch(121, 48, [99, 100], 1536, 24),    // GB10
 ];
 
 impl Arch {
@@ -84,13 +86,28 @@ pub struct Device {
     pub awaited_first: bool,
     /// Its tensor cores drop bits as they sum, where a real card's do.
     pub truncates: bool,
+    /// It says that its memory is the host's.
+    pub is_integrated: bool,
+    /// The version of CUDA that its driver offers, as `cuDriverGetVersion` writes it.
+    pub driver: u32,
 }
+
+/// CUDA 13.0, whose drivers load what both CUDA 12 and CUDA 13 compile.
+pub(crate) const USUAL_DRIVER: u32 = 13_000;
 
 impl Device {
     /// The architecture's typical card, with 24 GB.
     pub fn typical(arch: &'static Arch) -> Self {
-        let multiprocessors = arch.multiprocessors;
-        Self { arch, vram: 24_000_000_000, multiprocessors, stolen_vram: 0, awaited_first: false, truncates: false }
+        Self {
+            arch,
+            vram: 24_000_000_000,
+            multiprocessors: arch.multiprocessors,
+            stolen_vram: 0,
+            awaited_first: false,
+            truncates: false,
+            is_integrated: false,
+            driver: USUAL_DRIVER,
+        }
     }
 }
 

@@ -48,6 +48,8 @@ impl Config {
         let stolen_vram = number("SIMGPU_STOLEN_VRAM", "a size such as 2GB", &parse_size)?.unwrap_or(0);
         let awaited_first = number("SIMGPU_AWAITED_FIRST", "0 or 1", &within(0, 1))? == Some(1);
         let truncates = number("SIMGPU_TRUNCATE", "0 or 1", &within(0, 1))? == Some(1);
+        let is_integrated = number("SIMGPU_INTEGRATED", "0 or 1", &within(0, 1))? == Some(1);
+        let driver = number("SIMGPU_DRIVER", "a version of CUDA such as 12.9", &parse_version)?;
         let multiprocessors = number("SIMGPU_SMS", "a number from 1 to 4096", &within(1, 4096))?;
         let count = match arches.len() {
             1 => number("SIMGPU_DEVICES", "a number from 0 to 64", &within(0, MAX_DEVICES as u64))?,
@@ -63,6 +65,8 @@ impl Config {
                 stolen_vram,
                 truncates,
                 awaited_first,
+                is_integrated,
+                driver: driver.map_or(typical.driver, |version| version as u32),
             }
         });
         let instruments = Instruments {
@@ -99,6 +103,11 @@ fn parse_break(value: &str) -> Result<(String, Defect)> {
         (text, "trap") if !text.is_empty() => Ok((text.into(), Defect::Trap)),
         _ => Err(bad("SIMGPU_BREAK", value, "part of a kernel's name, alone or with :wrong or :trap")),
     }
+}
+
+fn parse_version(text: &str) -> Option<u64> {
+    let (major, minor) = text.split_once('.')?;
+    Some(1000 * u64::from(major.parse::<u8>().ok()?) + 10 * u64::from(minor.parse::<u8>().ok()?))
 }
 
 fn parse_size(text: &str) -> Option<u64> {
@@ -161,6 +170,7 @@ mod tests {
             ("SIMGPU_VRAM", "24G"),
             ("SIMGPU_DEVICES", "-1"),
             ("SIMGPU_SMS", "0"),
+            ("SIMGPU_DRIVER", "580"),
             ("SIMGPU_BREAK", "linear:slow"),
             ("SIMGPU_BREAK", ":trap"),
         ] {

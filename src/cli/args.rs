@@ -1,16 +1,17 @@
 //! The flags. Each also has a variable; see `variables`.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::edit_args::EditArgs;
 use super::host_args::{BatchArgs, ServeArgs};
-use super::kernel_args::KernelArgs;
+use super::kernel_args::{EffortArgs, KernelArgs};
 use super::memory_args::MemoryArgs;
 use super::models_args::{FileArgs, InfoArgs, ListArgs, PullArgs, RmArgs, StoreArgs};
-use crate::tensor::cuda::{Family, Machine, Target, cubins};
-use crate::verify::admission;
+use crate::tensor::cuda::{Family, Machine, cubins};
+use crate::verify::{admission, suite};
 use crate::{ByteSize, DeviceChoice, Options, Padding, Precision, Request, Result, Switch};
 
 const EXAMPLES: &str = "\
@@ -30,10 +31,15 @@ Examples:
   fluxcore verify";
 
 fn long_version() -> String {
-    let is_embedded = |target: &Target| cubins::embedded().iter().any(|module| module.target == *target);
-    let targets = Vec::from_iter(Target::ALL.into_iter().filter(is_embedded).map(|target| target.to_string()));
-    let kernels = if targets.is_empty() { "none; they are compiled on first use".into() } else { targets.join(", ") };
-    format!("{}\nembedded kernels: {kernels}", env!("CARGO_PKG_VERSION"))
+    let builds = BTreeSet::from_iter(cubins::embedded().iter().map(|module| (module.target, module.release)));
+    let targets = |release: Option<_>| {
+        let own = builds.iter().filter(|build| release.is_none_or(|release| build.1 == release));
+        Vec::from_iter(BTreeSet::from_iter(own.map(|build| build.0)).iter().map(ToString::to_string)).join(", ")
+    };
+    let kernels = if builds.is_empty() { "none; they are compiled on first use".into() } else { targets(None) };
+    let releases = BTreeSet::from_iter(builds.iter().map(|build| build.1)).into_iter();
+    let compilers = releases.map(|release| format!("\n  from CUDA compiler {release}: {}", targets(Some(release))));
+    format!("{}\nembedded kernels: {kernels}{}", env!("CARGO_PKG_VERSION"), String::from_iter(compilers))
 }
 
 #[derive(Parser)]
@@ -83,7 +89,17 @@ pub enum Command {
     CheckNative {
         families: Vec<Family>,
         #[command(flatten)]
+        effort: EffortArgs,
+        #[command(flatten)]
         device: DeviceArgs,
+    },
+    /// Run cases of verify for the process that started this one
+    #[command(hide = true, name = suite::COMMAND)]
+    CheckCases {
+        #[arg(long)]
+        first: usize,
+        #[command(flatten)]
+        args: VerifyArgs,
     },
 }
 
@@ -104,7 +120,7 @@ pub struct PlanArgs {
     pub model: String,
 
     /// The card to plan for [default: the GPU at hand, or l40s with --vram]
-    #[arg(long, ignore_case = true, value_parser = Machine::KNOWN.map(|card| card.0))]
+    #[arg(long, ignore_case = true, value_parser = Vec::from_iter(Machine::known().map(|card| card.0)))]
     pub card: Option<String>,
 
     /// The size of the card, as in 24GB or 24GiB [default: that of --card, or what is free on the GPU at hand]
@@ -119,7 +135,7 @@ pub struct PlanArgs {
     #[arg(long)]
     pub launches: bool,
 
-    /// As for run; it takes no more memory
+    /// As for run; with more than one image, the encoder stays resident if it fits
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub batch: u32,
 
@@ -197,6 +213,14 @@ pub struct BenchRenderArgs {
     /// Renders to time
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
     pub repeats: u32,
+
+    /// Time more renders until their steps add up to this many seconds, up to 1000 renders
+    #[arg(long, value_name = "SECONDS", default_value_t = 0, value_parser = clap::value_parser!(u32).range(0..=3600))]
+    pub min_seconds: u32,
+
+    /// Also render with --native-kernels 0, and report how far apart the two latents are
+    #[arg(long)]
+    pub against_portable: bool,
 
     /// Print JSON instead of a table
     #[arg(long)]
@@ -406,9 +430,12 @@ pub struct VerifyArgs {
     #[arg(long)]
     pub far: bool,
 
-    /// With 0, leave out the wgmma and tcgen05 kernels, where one trap would fail every later case
+    /// With 0, leave out the wgmma and tcgen05 kernels
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     pub native_kernels: Switch,
+
+    #[command(flatten)]
+    pub effort: EffortArgs,
 
     #[command(flatten)]
     pub device: DeviceArgs,

@@ -13,7 +13,7 @@ use crate::engine::pool;
 use crate::flux::catalogue::DEFAULT_MODEL;
 use crate::serve::RateLimit;
 use crate::tensor::cuda::Gpu;
-use crate::{DeviceChoice, Engine, Error, ImageFormat, Precision, Result};
+use crate::{DeviceChoice, Engine, Error, ImageFormat, Result};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -130,9 +130,7 @@ impl HostArgs {
             console::hide_each_render();
         }
         let is_any_gpu = self.render.device.device.is_any_gpu;
-        let (request, mut options) = self.render.resolve(self.model.as_deref().unwrap_or(DEFAULT_MODEL), "")?;
-        // Every new prompt needs the encoder. But in 8 bits the room is better spent on weights that are quantised once.
-        options.memory.eager |= request.precision == Precision::Exact;
+        let (request, options) = self.render.resolve(self.model.as_deref().unwrap_or(DEFAULT_MODEL), "")?;
         let defaults = Defaults {
             request,
             names_model: self.model.is_some(),

@@ -2,7 +2,17 @@
 
 use clap::Args;
 
-use crate::{AttentionPath, ConvPath, KernelOptions, Switch};
+use crate::{AttentionPath, ConvPath, Effort, KernelOptions, Switch};
+
+/// This still names the running program after an upgrade has replaced its file.
+pub const OWN_PROGRAM: &str = "/proc/self/exe";
+
+#[derive(Args)]
+pub struct EffortArgs {
+    /// How much work goes into checking and timing kernels
+    #[arg(long, value_name = "HOW", default_value = "full", ignore_case = true, hide_short_help = true)]
+    pub effort: Effort,
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Kernels")]
@@ -26,6 +36,9 @@ pub struct KernelArgs {
     /// Use wgmma on sm_90 and tcgen05 on sm_100: 1 or else fail, 0 never, auto where they pass the self-check
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     native_kernels: Switch,
+
+    #[command(flatten)]
+    effort: EffortArgs,
 }
 
 impl From<KernelArgs> for KernelOptions {
@@ -36,8 +49,8 @@ impl From<KernelArgs> for KernelOptions {
             qmatmul: args.flux2_qmatmul,
             self_check: args.self_check,
             native: args.native_kernels,
-            // This still names the running program after an upgrade has replaced its file.
-            checker: Some("/proc/self/exe".into()),
+            effort: args.effort.effort,
+            checker: Some(OWN_PROGRAM.into()),
         }
     }
 }

@@ -24,7 +24,7 @@ pub struct MemoryArgs {
     #[arg(long)]
     no_offload: bool,
 
-    /// Keep the text encoder in VRAM, if the transformer fits beside it
+    /// Keep the text encoder in VRAM if the transformer fits beside it, even for a single image
     #[arg(long)]
     eager: bool,
 
@@ -36,7 +36,7 @@ pub struct MemoryArgs {
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     flux_keep_transformer: Switch,
 
-    /// Widen FP8 weights once, at load: 1, 0, or auto if there is room
+    /// Convert FP8 and GGUF weights once, at load: auto if there is room, 0 never, 1 insists for FP8
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     flux2_fp8_cache: Switch,
 

@@ -11,7 +11,7 @@ use crate::{ByteSize, DeviceChoice, Engine, Error, Result, Switch};
 
 pub fn plan(args: PlanArgs) -> Result<()> {
     let (mut request, mut options) = args.render.resolve(&args.model, demo::EXAMPLE)?;
-    request.batch = args.batch;
+    (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);
     match options.device {
         DeviceChoice::Cpu => {
             return Err(Error::request("--device cpu: a plan is for a GPU. Give its size with --vram"));
@@ -20,21 +20,24 @@ pub fn plan(args: PlanArgs) -> Result<()> {
         DeviceChoice::Cuda(_) => {}
     }
     let ram = args.ram.map_or_else(Ram::now, |size| Ram { total: size.0, available: size.0 });
-    let named = |name: &String| Machine::KNOWN.into_iter().find(|card| card.0.eq_ignore_ascii_case(name));
+    let named = |name: &String| Machine::known().find(|card| card.0.eq_ignore_ascii_case(name));
     let card = args.card.as_ref().and_then(named);
+    let mut device = None;
     let mut report = Engine::new(options.clone()).plan(&request, |engine| {
-        if let Some(size) = args.vram.or(card.map(|(.., gib)| ByteSize(gib << 30))) {
+        if let Some(size) = args.vram.or(card.map(|(.., size)| size)) {
             // Cards whose MMAs run at full rate need the most scratch.
-            let machine = card.map_or(Machine::L40S, |card| card.1);
-            let native = Native::all(machine.native.filter(|_| options.kernels.native != Switch::Off));
+            let machine = card.map_or_else(|| Machine::named("l40s"), |card| card.1);
+            let native = Native::of(machine.capability).filter(|_| options.kernels.native != Switch::Off);
             let selection = Selection { native, paths: options.kernels.paths(), ..Selection::new(machine) };
             return Ok((Room::of_card(size, ram, &options.memory), selection));
         }
         let unknown = |error| Error::request(format_args!("give the card's size, as in --vram 24GB: {error}"));
         Gpu::first().map_err(unknown)?;
         let gpu = engine.device().map_err(unknown)?.as_gpu().expect("one was asked for");
-        Ok((Room::new(gpu.free_memory()?, gpu.name(), ram, &options.memory), gpu.selection().clone()))
+        device = Some(gpu.name().to_owned());
+        Ok((Room::on(gpu, ram, &options.memory)?, gpu.selection().clone()))
     })?;
+    report.device = device;
     if !args.launches {
         report.launches.clear();
     }

@@ -35,7 +35,7 @@ pub fn run(args: RunArgs) -> Result<()> {
     let prompt = if words.is_empty() { read_prompt()? } else { words.join(" ") };
     let is_any_gpu = args.render.device.device.is_any_gpu;
     let (mut request, mut options) = args.render.resolve(model, &prompt)?;
-    request.batch = args.batch;
+    (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);
     if is_any_gpu || options.device == DeviceChoice::Auto {
         options.device = first_of(args.gpus.as_deref())?.unwrap_or(options.device);
     }

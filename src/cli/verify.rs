@@ -1,58 +1,72 @@
-//! `fluxcore verify`, and the part of it that a render leaves to a child process.
+//! `fluxcore verify`, and the parts of it and of the self-check that are left to a child process.
 
 use std::io::{self, Write};
 
+use serde::Serialize;
+
 use super::args::{DeviceArgs, VerifyArgs};
 use super::console;
-use crate::tensor::Device;
-use crate::tensor::cuda::{Cuda, Family, Gpu, Native, Selection};
-use crate::verify::{Spacing, cases, examination};
+use super::kernel_args::{EffortArgs, OWN_PROGRAM};
+use crate::tensor::cuda::{CompilerOptions, Family, Gpu};
+use crate::verify::suite::{Grade, Suite};
+use crate::verify::{Checker, Spacing, cases, examination, full_card_cases};
 use crate::{DeviceChoice, Error, Result, Switch};
 
 pub fn verify(args: VerifyArgs) -> Result<()> {
-    let filter = args.filter.unwrap_or_default();
-    let cases: Vec<_> =
-        cases().into_iter().filter(|case| case.name.to_lowercase().contains(&filter.to_lowercase())).collect();
-    if cases.is_empty() {
+    let (suite, effort) = (suite(&args), args.effort.effort);
+    if !cases().iter().chain(&full_card_cases(1, effort)).any(|case| suite.takes(case)) {
+        let filter = suite.filter;
         return Err(Error::request(format_args!("no case has {filter:?} in its name. Leave it out to run them all")));
     }
-    let gpu = open(args.device)?;
-    let native = Native::all(gpu.selection().machine.native.filter(|_| args.native_kernels != Switch::Off));
-    let gpu = gpu.with(Selection { native, ..gpu.selection().clone() });
+    let (card, compiler) = find(args.device)?;
 
     // The exit code carries the verdict even if nobody reads the table.
     let say = |line: String| drop(writeln!(io::stdout(), "{line}"));
-    say(format!("{}\n{:<52} {:>9}", gpu.name(), "case", "error/tol"));
-    let spacing = if args.far { Spacing::Far } else { Spacing::Near };
-    let (cases, skipped): (Vec<_>, _) =
-        cases.into_iter().partition(|case| case.runs_on(gpu.capability(), gpu.selection()));
-    for case in skipped {
-        say(format!("{:<52} {:>9}  skipped: {} has no such kernel", case.name, "", gpu.capability()));
-    }
-    let mut failed = 0;
-    for case in &cases {
-        let mut rounds = (0..args.rounds).map(|seed| case.check_gpu(&gpu, seed, spacing));
-        match rounds.try_fold(0.0, |worst, round| round.map(|error| error.max(worst))) {
-            Ok(worst) => say(format!("{:<52} {worst:9.3}  ok", case.name)),
-            Err(error) => {
-                failed += 1;
-                say(format!("{:<52} {:>9}  FAILED: {error}", case.name, ""));
-            }
-        }
-    }
-    say(format!("{} passed, {failed} failed", cases.len() - failed));
+    say(format!("{}\n{:<52} {:>9}", card.name(), "case", "error/tol"));
+    let (checker, mut tally) = (Checker { program: Some(OWN_PROGRAM.as_ref()), compiler: &compiler, effort }, [0; 2]);
+    suite.supervise(&checker, &card, |case, grade| {
+        tally[0] += usize::from(matches!(grade, Grade::Passed(_)));
+        tally[1] += usize::from(matches!(grade, Grade::Failed(_)));
+        let (error, verdict) = match grade {
+            Grade::Passed(worst) => (format!("{worst:.3}"), "ok".into()),
+            Grade::Skipped => (String::new(), format!("skipped: {} has no such kernel", card.machine().capability)),
+            Grade::Failed(cause) => (String::new(), format!("FAILED: {cause}")),
+        };
+        say(format!("{:<52} {error:>9}  {verdict}", case.name));
+    })?;
+    let [passed, failed] = tally;
+    say(format!("{passed} passed, {failed} failed"));
     if failed > 0 {
         return Err(Error::device("this card and these kernels disagree with the CPU. Please report the table above"));
     }
     Ok(())
 }
 
-pub fn check_native(families: &[Family], device: DeviceArgs) -> Result<()> {
-    let say = |finding| console::print(&serde_json::to_string(&finding).expect("names and a message"));
-    examination::examine(&open(device)?, families, say)
+pub fn check_cases(first: usize, args: VerifyArgs) -> Result<()> {
+    let (suite, effort) = (suite(&args), args.effort.effort);
+    let (card, compiler) = find(args.device)?;
+    suite.run(&card.open(&compiler, effort)?, first, tell_parent)
 }
 
-fn open(device: DeviceArgs) -> Result<Cuda> {
+pub fn check_native(families: &[Family], EffortArgs { effort }: EffortArgs, device: DeviceArgs) -> Result<()> {
+    let (card, compiler) = find(device)?;
+    examination::examine(&card.open(&compiler, effort)?, families, tell_parent)
+}
+
+fn tell_parent(line: impl Serialize) -> Result<()> {
+    console::print(&serde_json::to_string(&line).expect("names, numbers and messages"))
+}
+
+fn suite(args: &VerifyArgs) -> Suite {
+    Suite {
+        filter: args.filter.clone().unwrap_or_default(),
+        rounds: args.rounds,
+        spacing: if args.far { Spacing::Far } else { Spacing::Near },
+        has_native: args.native_kernels != Switch::Off,
+    }
+}
+
+fn find(device: DeviceArgs) -> Result<(Gpu, CompilerOptions)> {
     let options = device.options();
     let gpu = match options.device {
         DeviceChoice::Auto => Gpu::first()?,
@@ -61,5 +75,5 @@ fn open(device: DeviceArgs) -> Result<Cuda> {
             return Err(Error::request("--device cpu: verify compares a GPU with the CPU. Name a GPU"));
         }
     };
-    gpu.open(&options.compiler())
+    Ok((gpu, options.compiler()))
 }

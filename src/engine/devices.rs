@@ -8,9 +8,9 @@ use super::{KernelOptions, Options, lock};
 use crate::tensor::Device;
 use crate::tensor::cpu::Cpu;
 use crate::tensor::cuda::{Gpu, Selection};
-use crate::verify::SelfCheck;
-use crate::verify::admission::Admission;
-use crate::{Error, Result, Switch};
+use crate::verify::admission::{self, Admission};
+use crate::verify::{Checker, SelfCheck};
+use crate::{Error, Precision, Result, Switch};
 
 /// Where to render. It parses from `auto`, `cpu`, `cuda` and `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,9 +40,15 @@ impl FromStr for DeviceChoice {
     }
 }
 
-pub(super) struct Devices {
+/// Where each network runs.
+#[derive(Clone)]
+pub(super) struct Placement {
     pub text: Arc<dyn Device>,
     pub image: Arc<dyn Device>,
+}
+
+pub(super) struct Devices {
+    pub placement: Placement,
     /// Unless there is no GPU, or the check is off.
     check: Option<Mutex<SelfCheck>>,
 }
@@ -60,25 +66,45 @@ impl Devices {
         let cpu: Arc<dyn Device> = Arc::new(Cpu::detect());
         let image = match gpu {
             Some(gpu) => {
-                let KernelOptions { native, self_check, ref checker, .. } = options.kernels;
-                let (checker, compiler) = (checker.as_deref(), &options.compiler());
-                let gpu = Admission { native, self_check, checker, compiler }.open(&gpu)?;
+                let KernelOptions { native, self_check, effort, ref checker, .. } = options.kernels;
+                let checker = Checker { program: checker.as_deref(), compiler: &options.compiler(), effort };
+                let gpu = Admission { native, self_check, checker }.open(&gpu)?;
+                gpu.compiler_warning().into_iter().for_each(|warning| log::warn!("{warning}"));
                 Arc::new(gpu.with(Selection { paths: options.kernels.paths(), ..gpu.selection().clone() }))
             }
             None => cpu.clone(),
         };
         let check = image.as_gpu().and_then(|gpu| match options.kernels.self_check {
             Switch::Auto => Some(SelfCheck::recalled(gpu)),
-            Switch::On => Some(SelfCheck::from_scratch()),
+            Switch::On => Some(SelfCheck::from_scratch(gpu)),
             Switch::Off => None,
         });
         let text = if options.text_encoders_on_cpu { cpu } else { image.clone() };
-        Ok(Self { text, image, check: check.map(Mutex::new) })
+        Ok(Self { placement: Placement { text, image }, check: check.map(Mutex::new) })
     }
 
-    /// Fails if a kernel that the plan needs is wrong on this card.
-    pub fn check(&self, plan: &RenderPlan) -> Result<()> {
-        let Some((check, gpu)) = self.check.as_ref().zip(self.image.as_gpu()) else { return Ok(()) };
-        lock(check).cover(gpu, plan.gpu_ops())
+    /// Fails if a kernel that the plan needs is wrong on this card, and no other gives the same bits.
+    pub fn check(&self, plan: &RenderPlan) -> Result<Placement> {
+        let Placement { text, image } = &self.placement;
+        let Some((check, gpu)) = self.check.as_ref().zip(image.as_gpu()) else { return Ok(self.placement.clone()) };
+        let image: Arc<dyn Device> = Arc::new(lock(check).cover(gpu, &Vec::from_iter(plan.gpu_ops()))?);
+        Ok(Placement { text: if text.as_gpu().is_some() { image.clone() } else { text.clone() }, image })
+    }
+
+    /// If a kernel faulted in a render, its having passed a check counts no longer, and the error gives a way round it.
+    pub fn explain(&self, error: Error, plan: &RenderPlan) -> Error {
+        let Some(gpu) = self.placement.image.as_gpu().filter(|gpu| gpu.has_faulted()) else { return error };
+        SelfCheck::forget(gpu);
+        admission::forget(gpu);
+        let error = error.and("The kernels will be checked again before their next use");
+        let (selection, report) = (gpu.selection(), "report what `fluxcore verify` prints");
+        let is_native = plan.gpu_ops().flat_map(|op| selection.unbound(op)).any(|launch| launch.family.is_some());
+        let precision = if plan.sampling.precision == Precision::Fp8 { " --precision int8" } else { "" };
+        match selection.machine.native().filter(|_| is_native).map(|instruction| instruction.name()) {
+            Some(name) => error.and(format_args!(
+                "To leave out the {name} kernels, render with --native-kernels 0{precision}, and please {report}"
+            )),
+            None => error.and(format_args!("Please {report}")),
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::devices::Devices;
 use super::kept::Lease;
 use super::load::Loaded;
 use super::plan::RenderPlan;
@@ -11,16 +12,15 @@ use crate::flux::pipeline::ImageGraph;
 use crate::flux::transformer::StepCache;
 use crate::flux::{noise, vae};
 use crate::graph::{Phase, Program, Segment};
-use crate::tensor::{Device, View};
+use crate::tensor::View;
 use crate::{Error, ErrorKind, Result};
 
-/// The images of a batch, rendered one at a time. It ends after an error. Dropping it frees the workspace.
+/// The images of a batch, rendered one at a time. It ends after an error. Dropping it hands the device back to the
+/// engine.
 pub struct Images<'a> {
     reporter: Reporter<'a>,
-    device: &'a dyn Device,
+    devices: &'a Devices,
     pub(crate) plan: RenderPlan,
-    /// Until it is dropped.
-    program: Option<Program>,
     /// The window of steps that it is prepared for.
     window: usize,
     /// The tokens of the picture to start from.
@@ -34,28 +34,24 @@ pub struct Images<'a> {
 impl<'a> Images<'a> {
     pub(super) fn new(
         reporter: Reporter<'a>,
-        device: &'a dyn Device,
-        Loaded { plan, program, source }: Loaded,
-        lease: Lease<'a>,
+        devices: &'a Devices,
+        Loaded { plan, source }: Loaded,
+        mut lease: Lease<'a>,
         parameters: Parameters,
         batch: u32,
     ) -> Self {
-        Self {
-            reporter,
-            device,
-            plan,
-            program: Some(program),
-            window: 0,
-            source,
-            lease,
-            parameters,
-            remaining: 0..batch,
-        }
+        lease.keeps_programs = lease.engine.options.memory.expects_more() && devices.placement.image.as_gpu().is_some();
+        Self { reporter, devices, plan, window: 0, source, lease, parameters, remaining: 0..batch }
+    }
+
+    /// That of the last image.
+    pub(crate) fn latent(&mut self) -> Result<Vec<f32>> {
+        self.lease.kept.image.program().read_values(self.plan.image.latent)
     }
 
     fn render(&mut self, index: u32) -> Result<Image> {
-        let Self { reporter, device, plan: RenderPlan { image, sampling, .. }, program, source, lease, .. } = self;
-        let program = program.as_mut().expect("only dropping takes it");
+        let Self { reporter, devices, plan: RenderPlan { image, sampling, .. }, source, lease, .. } = self;
+        let (device, program) = (&devices.placement.image, lease.kept.image.program());
         let mut parameters = self.parameters.clone();
         parameters.seed = parameters.seed.wrapping_add(index.into());
 
@@ -147,15 +143,14 @@ impl Iterator for Images<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let index = self.remaining.next()?;
-        Some(self.render(index).inspect_err(|_| self.remaining = 0..0))
-    }
-}
-
-impl Drop for Images<'_> {
-    fn drop(&mut self) {
-        if let Some(program) = self.program.take() {
-            self.lease.kept.image = program.unload();
+        // It stays off if the render fails or panics.
+        let keeps_programs = std::mem::take(&mut self.lease.keeps_programs);
+        let image = self.render(index).map_err(|error| self.devices.explain(error, &self.plan));
+        match image {
+            Ok(_) => self.lease.keeps_programs = keeps_programs,
+            Err(_) => self.remaining = 0..0,
         }
+        Some(image)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 
+use super::devices::Placement;
 use super::edit::{Pictures, Roles};
 use super::kept::Lease;
 use super::load::Loading;
@@ -105,15 +106,16 @@ impl<'a> Job<'a> {
     pub fn start(self, progress: impl FnMut(Progress) -> ControlFlow<()> + 'a) -> Result<Images<'a>> {
         let mut reporter = Reporter(Box::new(progress));
         let devices = reporter.stage(Stage::OpenDevice, 1, |_| self.engine.devices())?;
-        devices.image.check_precision(self.checked.sampling.precision)?;
+        let Placement { text, image } = &devices.placement;
+        image.check_precision(self.checked.sampling.precision)?;
         self.checked.adapters.check_unchanged()?;
         let mut lease = Lease::new(self.engine);
         let loaded = Loading::new(&self, devices, &mut reporter).run(&mut lease.kept)?;
         let sampling = loaded.plan.sampling;
 
         let mut parameters = self.checked.parameters;
-        (parameters.device, parameters.text_encoder_device) = (devices.image.name().into(), devices.text.name().into());
-        if let Some(selection @ Selection { paths, .. }) = devices.image.as_gpu().map(|gpu| gpu.selection()) {
+        (parameters.device, parameters.text_encoder_device) = (image.name().into(), text.name().into());
+        if let Some(selection @ Selection { paths, .. }) = image.as_gpu().map(|gpu| gpu.selection()) {
             parameters.tensor_cores = selection.instructions(sampling.precision);
             if !parameters.tensor_cores.is_empty() {
                 let each = parameters.tensor_cores.iter().map(|(work, instruction)| format!("{work} by {instruction}"));
@@ -129,7 +131,7 @@ impl<'a> Job<'a> {
         if let Some(branches) = sampling.branches {
             reporter.send(Progress::Guided { branches })?;
         }
-        Ok(Images::new(reporter, &*devices.image, loaded, lease, parameters, self.checked.batch))
+        Ok(Images::new(reporter, devices, loaded, lease, parameters, self.checked.batch))
     }
 
     pub(super) fn report(&self, room: &Room, selection: &Selection, is_estimate: bool) -> PlanReport {

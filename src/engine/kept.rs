@@ -1,52 +1,99 @@
-//! What an engine keeps between renders: weights, and encoded prompts and pictures.
+//! The weights and programs that an engine keeps between renders.
 
-use std::any::Any;
-use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use super::edit::Pixels;
+use super::encodings::EncoderId;
 use super::plan::RenderPlan;
 use super::{Engine, lock};
-use crate::Switch;
 use crate::flux::encoder::Text;
-use crate::flux::prompt::Tokens;
-use crate::flux::vae::Encoder;
-use crate::graph::Depot;
-use crate::graph::adapters::Adapters;
+use crate::graph::{Depot, Graph, Plan, Program};
 use crate::io::reader::Method;
-use crate::tensor::ByteSize;
+use crate::tensor::Device;
+use crate::{Result, Switch};
 
-/// It keeps the address from being used again, and nothing else alive.
-type EncoderId = Weak<dyn Any + Send + Sync>;
+/// A network's weights, and perhaps the program that last ran them, with its arena and CUDA graphs.
+#[derive(Default)]
+pub struct Network {
+    /// Empty while the program has them.
+    depot: Depot,
+    program: Option<Program>,
+}
+
+impl Network {
+    pub fn has_program(&self) -> bool {
+        self.program.is_some()
+    }
+
+    pub fn weights(&self) -> &Depot {
+        self.program.as_ref().map_or(&self.depot, Program::depot)
+    }
+
+    /// Frees the program, whose graphs hold the addresses of the weights, so that these may change.
+    pub fn unload(&mut self) -> &mut Depot {
+        if let Some(program) = self.program.take() {
+            self.depot = program.unload();
+        }
+        &mut self.depot
+    }
+
+    /// The kept program, with this graph's constants, or else a new one. Its resident weights must be loaded.
+    pub fn compile(&mut self, device: &dyn Device, graph: &Graph, plan: &Plan) -> Result<&mut Program> {
+        match self.program.as_mut().filter(|program| program.runs(graph, plan)) {
+            Some(program) => program.write_constants(graph)?,
+            None => self.program = Some(Program::new(device, graph, plan, self.unload())?),
+        }
+        Ok(self.program())
+    }
+
+    /// Only after [`Self::compile`].
+    pub fn program(&mut self) -> &mut Program {
+        self.program.as_mut().expect("it has been compiled")
+    }
+
+    fn runs(&self, graph: &Graph, plan: &Plan) -> bool {
+        self.program.as_ref().is_some_and(|program| program.runs(graph, plan))
+    }
+
+    fn charge(&self) -> usize {
+        self.weights().charge() + self.program.as_ref().map_or(0, Program::arena_charge)
+    }
+}
 
 #[derive(Default)]
 pub struct Kept {
-    pub text: Depot,
+    pub text: Network,
     /// The VAE's encoder.
     pub pictures: Depot,
     /// The transformer, its adapters and the VAE's decoder.
-    pub image: Depot,
+    pub image: Network,
+    /// The VRAM that the last plan could spend.
+    pub budget: Option<usize>,
     /// The text encoders that ran last.
     encoders: Vec<EncoderId>,
 }
 
-/// One render's sole use of the weights. They go back to the engine when it is dropped.
+/// One render's sole use of what is kept. It goes back to the engine when this is dropped.
 pub struct Lease<'a> {
     pub engine: &'a Engine,
     pub kept: Kept,
+    /// Whether the programs are worth keeping, and no work on them has stopped midway.
+    pub keeps_programs: bool,
 }
 
 impl<'a> Lease<'a> {
     pub fn new(engine: &'a Engine) -> Self {
-        Self { engine, kept: std::mem::take(&mut lock(&engine.kept)) }
+        Self { engine, kept: std::mem::take(&mut lock(&engine.kept)), keeps_programs: false }
     }
 }
 
 impl Kept {
-    /// The VRAM and the RAM that the weights hold, which a plan may count as free.
+    /// The VRAM and the RAM that it holds, which a plan may count as free.
     pub fn held(&self) -> (usize, usize) {
-        let all = [&self.text, &self.pictures, &self.image];
-        (all.map(Depot::charge).iter().sum(), all.map(Depot::parked_bytes).iter().sum())
+        let depots = [self.text.weights(), &self.pictures, self.image.weights()];
+        (
+            self.text.charge() + self.pictures.charge() + self.image.charge(),
+            depots.map(Depot::parked_bytes).iter().sum(),
+        )
     }
 
     pub fn has_run(&self, text: &Text) -> bool {
@@ -55,93 +102,41 @@ impl Kept {
 
     /// Frees whatever the plan has no place for while the prompt and the pictures are encoded.
     pub fn make_room(&mut self, plan: &RenderPlan, text: &Text, io_uring: bool) {
-        [self.text.method, self.image.method] = plan.direct.map(|direct| Method { io_uring, direct });
+        let [text_method, image_method] = plan.direct.map(|direct| Method { io_uring, direct });
+        if !(plan.keeps_text_workspace() && self.text.runs(&plan.text.graph, &plan.text_plan)) {
+            let depot = self.text.unload();
+            depot.method = text_method;
+            depot.trim(&plan.text_plan, &plan.lasting_text());
+        }
+        let has_room = plan.keeps_workspaces || !plan.encodes;
+        if !(has_room && self.image.runs(&plan.image.graph, &plan.image_plan)) {
+            let depot = self.image.unload();
+            depot.method = image_method;
+            depot.trim(&plan.image_plan, &plan.early);
+        }
         self.pictures.method.io_uring = io_uring;
-        self.text.trim(&plan.text_plan, &plan.lasting_text());
-        self.image.trim(&plan.image_plan, &plan.early);
         match plan.pictures.first() {
             Some((_, plan)) => self.pictures.trim(plan, &Vec::from_iter(plan.resident())),
             None => self.pictures.clear(),
         }
         self.encoders = text.encoders().iter().map(Arc::downgrade).collect();
     }
+
+    pub fn free_workspaces(&mut self) {
+        self.text.unload();
+        self.image.unload();
+    }
 }
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
+        if !self.keeps_programs {
+            self.kept.free_workspaces();
+        }
         if self.engine.options.memory.keep_transformer == Switch::Off {
-            self.kept.image.clear();
+            self.kept.image.unload().clear();
             self.kept.pictures.clear();
         }
         std::mem::swap(&mut *lock(&self.engine.kept), &mut self.kept);
-    }
-}
-
-/// The bytes of each view of a conditioning, or of a picture's tokens.
-pub type Encoded = Arc<[Vec<u8>]>;
-
-/// All that an encoding depends on.
-pub struct Key {
-    networks: Vec<EncoderId>,
-    input: Vec<u32>,
-}
-
-impl Key {
-    pub fn of_text(text: &Text, adapters: &Arc<Adapters>) -> Self {
-        let networks = text.encoders().into_iter().chain((!adapters.is_empty()).then(|| adapters.clone() as _));
-        let words = |tokens: &Tokens| [&tokens.ids[..], &[tokens.real.start as u32, tokens.real.end as u32]].concat();
-        Self {
-            networks: networks.map(|network| Arc::downgrade(&network)).collect(),
-            input: text.tokens().into_iter().flat_map(words).collect(),
-        }
-    }
-
-    pub fn of_picture(encoder: &Arc<Encoder>, pixels: &Pixels) -> Self {
-        Self { networks: vec![Arc::downgrade(encoder) as _], input: pixels.digest.map(u32::from).into() }
-    }
-}
-
-impl PartialEq for Key {
-    fn eq(&self, other: &Self) -> bool {
-        let addresses = |key: &Self| Vec::from_iter(key.networks.iter().map(|network| network.as_ptr().addr()));
-        self.input == other.input && addresses(self) == addresses(other)
-    }
-}
-
-/// In bytes: that of FLUX.1 schnell.
-const SMALLEST_REAL_PROMPT: u64 = 256 * 4096 * 2;
-
-/// The most recently used last.
-#[derive(Default)]
-pub struct Encodings(VecDeque<(Key, Encoded)>);
-
-impl Encodings {
-    pub fn get(&mut self, key: &Key) -> Option<Encoded> {
-        let entry = self.0.remove(self.0.iter().position(|(other, _)| other == key)?)?;
-        self.0.push_back(entry);
-        self.0.back().map(|(_, encoded)| encoded.clone())
-    }
-
-    pub fn insert(&mut self, key: Key, encoded: Encoded, limit: ByteSize) {
-        self.0.retain(|(other, _)| *other != key && other.networks.iter().all(|network| network.strong_count() > 0));
-        self.0.push_back((key, encoded));
-        // Each use searches them all, so a tiny model keeps no more of them than a real one can.
-        let most = (limit.0 / SMALLEST_REAL_PROMPT).max(64) as usize;
-        let size = |all: &Self| all.0.iter().flat_map(|(_, encoded)| encoded.iter()).map(Vec::len).sum::<usize>();
-        while self.0.len() > most || ByteSize::from(size(self)) > limit {
-            self.0.pop_front();
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tiny_encodings_do_not_pile_up() {
-        let (mut encodings, key) = (Encodings::default(), |input| Key { networks: vec![], input: vec![input] });
-        (0..1000).for_each(|input| encodings.insert(key(input), [vec![0]].into(), ByteSize(100 << 21)));
-        assert_eq!([899, 900, 999].map(|input| encodings.get(&key(input)).is_some()), [false, true, true]);
     }
 }

@@ -3,20 +3,21 @@
 use std::sync::mpsc;
 use std::thread;
 
-use super::devices::Devices;
+use super::devices::{Devices, Placement};
+use super::encodings::{Encoded, Key};
 use super::images::check_finite;
-use super::kept::{Encoded, Kept, Key};
+use super::kept::{Kept, Network};
 use super::plan::{RenderPlan, Room};
 use super::progress::Reporter;
 use super::{Job, Stage, lock};
 use crate::flux::vae::Encoder;
-use crate::graph::{Depot, Graph, Home, Plan, Program};
+use crate::graph::{Depot, Home, Plan, Program};
 use crate::tensor::{ByteSize, Device};
 use crate::{Error, ErrorKind, Result, Switch};
 
+/// What is left to know once the kept image network has a program that is ready to denoise.
 pub struct Loaded {
     pub plan: RenderPlan,
-    pub program: Program,
     /// The tokens of the picture to start from.
     pub source: Option<Vec<f32>>,
 }
@@ -24,6 +25,8 @@ pub struct Loaded {
 pub struct Loading<'a, 'r> {
     job: &'a Job<'a>,
     devices: &'a Devices,
+    /// The same, with only the kernels that have passed the self-check.
+    on: Placement,
     reporter: &'a mut Reporter<'r>,
     /// What was cached, or has been encoded since. A second try does not encode it again.
     text: Option<Encoded>,
@@ -35,16 +38,16 @@ impl<'a, 'r> Loading<'a, 'r> {
         let mut cache = lock(&job.engine.encodings);
         let text = cache.get(&Key::of_text(&job.checked.model.text, &job.checked.adapters.text));
         let cached = |pixels| cache.get(&Key::of_picture(job.checked.model.encoder.as_ref()?, pixels));
-        Self { job, devices, reporter, text, pictures: job.checked.pictures.all.iter().map(cached).collect() }
+        let pictures = job.checked.pictures.all.iter().map(cached).collect();
+        Self { job, devices, on: devices.placement.clone(), reporter, text, pictures }
     }
 
     /// An allocation can fail though the plan fitted, as when another process takes memory. Then a smaller plan is tried.
     pub fn run(mut self, kept: &mut Kept) -> Result<Loaded> {
         let (job, mut failed) = (self.job, None);
-        let (options, backends) =
-            (&job.engine.options.memory, [self.devices.text.backend(), self.devices.image.backend()]);
+        let (options, backends) = (&job.engine.options.memory, [self.on.text.backend(), self.on.image.backend()]);
         loop {
-            let mut room = Room::on(&*self.devices.image, options, kept)?;
+            let mut room = Room::after(kept, &*self.on.image, options)?;
             (room.is_encoded, room.has_latents) = (self.text.is_some(), self.pictures.iter().all(Option::is_some));
             room.has_encoded = kept.has_run(&job.checked.model.text);
             if let Some(peak) = failed {
@@ -57,33 +60,43 @@ impl<'a, 'r> Loading<'a, 'r> {
             }
             plan.decisions.iter().for_each(|decision| log::info!("{decision}"));
             kept.make_room(&plan, &job.checked.model.text, options.io_uring != Switch::Off);
-            let loaded = self.devices.check(&plan).and_then(|()| self.encode_and_load(&plan, kept));
-            match loaded.and_then(|()| self.prepare(&plan, &mut kept.image)) {
+            kept.budget = room.vram;
+            match self.check_and_load(&plan, kept) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && room.vram.is_some() => {
                     log::warn!("planning again, with less than {}: {error}", ByteSize::from(plan.peak()));
+                    kept.free_workspaces();
                     failed = Some(plan.peak());
                 }
                 outcome => {
                     let source = self.pictures.iter().flatten().next().filter(|_| job.checked.pictures.has_source);
                     let source = source.map(|tokens| bytemuck::pod_collect_to_vec(&tokens[0]));
-                    return outcome.map(|program| Loaded { plan, program, source });
+                    return outcome.map(|()| Loaded { plan, source });
                 }
             }
         }
     }
 
+    fn check_and_load(&mut self, plan: &RenderPlan, kept: &mut Kept) -> Result<()> {
+        self.on = self.devices.check(plan)?;
+        let loaded = self.encode_and_load(plan, kept).and_then(|()| self.prepare(plan, &mut kept.image));
+        loaded.map_err(|error| self.devices.explain(error, plan))
+    }
+
     /// What fits beside the encoders loads while they run.
     fn encode_and_load(&mut self, plan: &RenderPlan, Kept { text, pictures, image, .. }: &mut Kept) -> Result<()> {
-        let (device, image_plan, reused) = (&*self.devices.image, &plan.image_plan, image.loaded_bytes());
+        let (device, image_plan, reused) = (&*self.on.image.clone(), &plan.image_plan, image.weights().loaded_bytes());
         if reused > 0 && device.stream().is_some() {
-            log::info!("reusing {} of resident weights: the files have not changed", ByteSize::from(reused));
+            let rest = if image.has_program() { ", with their workspace and graphs" } else { "" };
+            log::info!("reusing {} of resident weights{rest}: the files have not changed", ByteSize::from(reused));
         }
-        image.reserve(device, image_plan, &plan.early)?;
+        // A program that is kept has all its weights.
+        let mut image = (!image.has_program()).then(|| image.unload());
+        image.iter_mut().try_for_each(|image| image.reserve(device, image_plan, &plan.early))?;
         thread::scope(|scope| {
             let (progress, heard) = mpsc::channel();
             let stopped = || Error::new(ErrorKind::Cancelled, "the load was stopped");
-            let early = scope
-                .spawn(move || image.load(device, |done| progress.send(done).map_err(|_| stopped())).map(|()| image));
+            let load = move |image: &mut Depot| image.load(device, |done| progress.send(done).map_err(|_| stopped()));
+            let early = scope.spawn(move || image.as_deref_mut().map_or(Ok(()), load).map(|()| image));
             if let Some((_, plan)) = plan.pictures.first().filter(|_| self.pictures.contains(&None)) {
                 // The plan counts the VAE's encoder beside the text encoder, where a later render finds it.
                 pictures.reserve(device, plan, &Vec::from_iter(plan.resident()))?;
@@ -94,6 +107,7 @@ impl<'a, 'r> Loading<'a, 'r> {
             self.reporter.stage(Stage::LoadModel, image_plan.total(Home::Device), |advance| {
                 heard.into_iter().try_for_each(|done| advance(reused + done))?;
                 let image = early.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                let Some(image) = image else { return advance(reused) };
                 let loaded = image.loaded_bytes();
                 image.reserve(device, image_plan, &Vec::from_iter(image_plan.resident()))?;
                 image.load(device, |done| advance(loaded + done))
@@ -101,14 +115,18 @@ impl<'a, 'r> Loading<'a, 'r> {
         })
     }
 
-    fn encode_text(&mut self, plan: &RenderPlan, depot: &mut Depot) -> Result<()> {
+    fn encode_text(&mut self, plan: &RenderPlan, network: &mut Network) -> Result<()> {
         if self.text.is_some() {
             return Ok(());
         }
-        let (text, text_plan, device) = (&plan.text, &plan.text_plan, &*self.devices.text);
-        let mut program = self.reporter.stage(Stage::LoadEncoder, text_plan.total(Home::Device), |advance| {
-            load(device, &text.graph, text_plan, depot, advance)
+        let (text, text_plan, device) = (&plan.text, &plan.text_plan, &*self.on.text);
+        self.reporter.stage(Stage::LoadEncoder, text_plan.total(Home::Device), |advance| {
+            if !network.has_program() {
+                load(device, text_plan, network.unload(), advance)?;
+            }
+            network.compile(device, &text.graph, text_plan).map(drop)
         })?;
+        let program = network.program();
         let streamed = text_plan.total(Home::Host) + text_plan.total(Home::Disk);
         let outcome = self.reporter.stage(Stage::Encode, streamed, |advance| {
             program.run_reporting(text.encode, advance)?;
@@ -116,8 +134,9 @@ impl<'a, 'r> Loading<'a, 'r> {
                 |view| check_finite(&program.read_values(view)?, "text encoder").and_then(|()| program.read(view));
             text.conditioning.views().map(read).collect()
         });
-        *depot = program.unload();
-        depot.trim(text_plan, &plan.lasting_text());
+        if !plan.keeps_text_workspace() {
+            network.unload().trim(text_plan, &plan.lasting_text());
+        }
         self.text = Some(remember(
             self.job,
             Key::of_text(&self.job.checked.model.text, &self.job.checked.adapters.text),
@@ -127,13 +146,14 @@ impl<'a, 'r> Loading<'a, 'r> {
     }
 
     fn encode_pictures(&mut self, plan: &RenderPlan, depot: &mut Depot) -> Result<()> {
-        let (job, device) = (self.job, &*self.devices.image);
+        let (job, device) = (self.job, &*self.on.image);
         let each = self.pictures.iter_mut().zip(&job.checked.pictures.all).zip(&plan.pictures);
         let missing = Vec::from_iter(each.filter(|((encoded, _), _)| encoded.is_none()));
         let Some(encoder) = job.checked.model.encoder.as_ref().filter(|_| !missing.is_empty()) else { return Ok(()) };
         self.reporter.stage(Stage::EncodePictures, missing.len(), |advance| {
             for (done, ((encoded, pixels), (picture, plan))) in (1..).zip(missing) {
-                let mut program = load(device, &picture.graph, plan, depot, |_| Ok(()))?;
+                load(device, plan, depot, |_| Ok(()))?;
+                let mut program = Program::new(device, &picture.graph, plan, depot)?;
                 program.write(picture.pixels, &Encoder::input(&pixels.rgb))?;
                 program.run(picture.encode)?;
                 let tokens = encoder.tokens(&program.read_values(picture.latent)?, pixels.grid);
@@ -150,10 +170,10 @@ impl<'a, 'r> Loading<'a, 'r> {
         })
     }
 
-    fn prepare(&mut self, plan: &RenderPlan, depot: &mut Depot) -> Result<Program> {
-        let (device, image) = (&*self.devices.image, &plan.image);
+    fn prepare(&mut self, plan: &RenderPlan, network: &mut Network) -> Result<()> {
+        let (device, image) = (&*self.on.image, &plan.image);
         self.reporter.stage(Stage::Prepare, 1, |advance| {
-            let mut program = Program::new(device, &image.graph, &plan.image_plan, depot)?;
+            let program = network.compile(device, &image.graph, &plan.image_plan)?;
             let pictures = image.references.iter().copied().chain(image.inpainting.map(|inpainting| inpainting.source));
             let encoded = self.text.iter().chain(self.pictures.iter().flatten()).flat_map(|encoded| encoded.iter());
             for (view, bytes) in image.conditioning.views().chain(pictures).zip(encoded) {
@@ -164,21 +184,14 @@ impl<'a, 'r> Loading<'a, 'r> {
             }
             program.write(image.times, &plan.sampling.times(0).bytes())?;
             program.run_reporting(image.prepare, |_| advance(0))?;
-            device.synchronize().map(|()| program)
+            device.synchronize()
         })
     }
 }
 
-fn load(
-    device: &dyn Device,
-    graph: &Graph,
-    plan: &Plan,
-    depot: &mut Depot,
-    loaded: impl FnMut(usize) -> Result<()>,
-) -> Result<Program> {
+fn load(device: &dyn Device, plan: &Plan, depot: &mut Depot, loaded: impl FnMut(usize) -> Result<()>) -> Result<()> {
     depot.reserve(device, plan, &Vec::from_iter(plan.resident()))?;
-    depot.load(device, loaded)?;
-    Program::new(device, graph, plan, depot)
+    depot.load(device, loaded)
 }
 
 fn remember(job: &Job, key: Key, encoded: Encoded) -> Encoded {

@@ -2,6 +2,7 @@
 
 mod devices;
 mod edit;
+mod encodings;
 pub(crate) mod fields;
 mod image;
 mod images;
@@ -39,7 +40,8 @@ pub(crate) use store::{DONORS, Entry, Reason, Removal, Store, Variants};
 
 use self::devices::Devices;
 use self::edit::Roles;
-use self::kept::{Encodings, Kept};
+use self::encodings::Encodings;
+use self::kept::Kept;
 use self::memo::Memo;
 use self::model::Model;
 use self::plan::{PlanReport, RenderPlan, Room};
@@ -57,7 +59,7 @@ use crate::{Error, Result};
 
 /// Renders requests on one device, which it opens when the first one needs it.
 ///
-/// It keeps weights and encoded prompts from one render to the next, as [`MemoryOptions`] allow, until it is dropped.
+/// It keeps weights, workspaces and encoded prompts from one render to the next, as [`MemoryOptions`] allow, until it is dropped.
 /// Renders that overlap do not share weights.
 pub struct Engine {
     options: Options,
@@ -148,12 +150,12 @@ impl Engine {
 
     /// The device that renders.
     pub(crate) fn device(&self) -> Result<&dyn Device> {
-        Ok(&*self.devices()?.image)
+        Ok(&*self.devices()?.placement.image)
     }
 
     /// `None` unless a GPU is open.
     pub(crate) fn free_vram(&self) -> Option<ByteSize> {
-        self.devices.get()?.image.free_memory().ok()?
+        self.devices.get()?.placement.image.free_memory().ok()?
     }
 
     /// Renders a request's whole batch. Use [`Self::prepare`] for warnings, progress, or each image as it is finished.

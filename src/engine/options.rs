@@ -6,7 +6,7 @@ use super::DeviceChoice;
 use crate::Switch;
 use crate::io::hub::HubOptions;
 use crate::tensor::ByteSize;
-use crate::tensor::cuda::{AttentionPath, CompilerOptions, ConvPath, Paths};
+use crate::tensor::cuda::{AttentionPath, CompilerOptions, ConvPath, Effort, Paths};
 
 /// Settings that outlast a request. Start from the default and change what you need.
 #[derive(Clone, Debug)]
@@ -86,6 +86,8 @@ pub struct KernelOptions {
     /// Whether sm_90 and sm_100 use `wgmma` and `tcgen05` in place of `mma.sync`: or else fail, never, or where those
     /// kernels have passed the self-check on the card.
     pub native: Switch,
+    /// How much work the self-check does.
+    pub effort: Effort,
     /// A `fluxcore` program of the same build, which checks those kernels in a process of its own. Without one, they
     /// run only if the cache folder holds the result of an earlier check.
     pub checker: Option<PathBuf>,
@@ -108,13 +110,18 @@ pub struct MemoryOptions {
     pub max_pinned_ram: Option<ByteSize>,
     /// Whether the transformer streams: all of it, none of it, or what does not fit.
     pub offload: Switch,
-    /// Keep the text encoder in VRAM, if the transformer fits beside it.
+    /// Keep the text encoder in VRAM, if the transformer fits beside it, even where that is not the default: for a
+    /// single render, with `offload` on, or without `keep_transformer`.
     pub eager: bool,
+    /// Only one request will come. Otherwise the text encoder, the workspace and the CUDA graphs stay in VRAM for the
+    /// next, where they fit.
+    pub renders_once: bool,
     /// Whether the text encoder is parked in RAM, where there is room: at once, never, or from its second use.
     pub keep_encoder_in_ram: Switch,
     /// Whether the transformer stays loaded between renders. Only [`Switch::Off`] drops it.
     pub keep_transformer: Switch,
-    /// Whether FP8 weights become BF16 once, at load: always, never, or where there is room.
+    /// Whether weights that each step would convert are converted once, at load: always, never, or where there is room.
+    /// GGUF weights become BF16 only where there is room, even with [`Switch::On`].
     pub widen_fp8: Switch,
     /// Whether files are read through the page cache: always, never, or where they fit in RAM.
     pub page_cache: Switch,
@@ -124,6 +131,13 @@ pub struct MemoryOptions {
     pub prompt_cache: ByteSize,
 }
 
+impl MemoryOptions {
+    /// Whether memory is spent for the sake of the next request.
+    pub(crate) fn expects_more(&self) -> bool {
+        !self.renders_once && self.keep_transformer != Switch::Off
+    }
+}
+
 impl Default for MemoryOptions {
     fn default() -> Self {
         Self {
@@ -131,6 +145,7 @@ impl Default for MemoryOptions {
             max_pinned_ram: None,
             offload: Switch::Auto,
             eager: false,
+            renders_once: false,
             keep_encoder_in_ram: Switch::Auto,
             keep_transformer: Switch::Auto,
             widen_fp8: Switch::Auto,

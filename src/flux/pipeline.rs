@@ -10,7 +10,7 @@ use super::transformer::{Prompts, StepCache, Transformer};
 use super::vae::{Decoder, Encoder};
 use super::{Grid, schedule};
 use crate::graph::adapters::Adapters;
-use crate::graph::{Graph, Segment};
+use crate::graph::{AtLoad, Graph, Segment};
 use crate::tensor::op::{EulerStep, Inpainting, Precision};
 use crate::tensor::{Backend, DType, HostTensor, View};
 
@@ -84,8 +84,6 @@ pub struct Sampling {
     pub precision: Precision,
     /// The threshold of the [`StepCache`], if there is to be one.
     pub step_cache: Option<f32>,
-    /// See [`Graph::set_widening`]. It applies to the weights that every step reads.
-    pub widens: bool,
     /// The part of the image that is decoded at a time, if not all.
     pub tile: Option<Grid>,
 }
@@ -93,7 +91,7 @@ pub struct Sampling {
 impl Sampling {
     /// Text to image, in the plainest way.
     pub fn new(kind: Kind, text_tokens: usize, grid: Grid, steps: usize, guidance: f32) -> Self {
-        let (skipped_steps, is_masked, references, branches, precision, widens, tile) = Default::default();
+        let (skipped_steps, is_masked, references, branches, precision, tile) = Default::default();
         Self {
             kind,
             text_tokens,
@@ -107,7 +105,6 @@ impl Sampling {
             branches,
             precision,
             step_cache: None,
-            widens,
             tile,
         }
     }
@@ -171,14 +168,16 @@ impl PerStep {
 }
 
 impl ImageGraph {
+    /// `at_load` are the weights of a step that are converted once.
     pub fn new(
         backend: Backend,
         transformer: &Transformer,
         decoder: &Decoder,
         adapters: &Arc<Adapters>,
         sampling: Sampling,
+        at_load: &AtLoad,
     ) -> Self {
-        let Sampling { text_tokens, grid, guidance, branches, precision, widens, tile, .. } = sampling;
+        let Sampling { text_tokens, grid, guidance, branches, precision, tile, .. } = sampling;
         let mut graph = Graph::new(backend);
         let g = &mut graph;
         g.set_adapters(adapters.clone());
@@ -211,7 +210,7 @@ impl ImageGraph {
             Some(Branches::Batched) => &[Prompts::Both],
             Some(Branches::Sequential) => &[Prompts::Negative, Prompts::Positive],
         };
-        g.set_widening(widens);
+        g.convert_at_load(at_load.clone());
         let (velocities, cache) = if sampling.step_cache.is_some() {
             let (velocities, cache) =
                 transformer.forward_with_cache(g, &context, modulations.current, tokens, passes, precision);
@@ -224,7 +223,7 @@ impl ImageGraph {
         g.push(EulerStep { latent, velocity, guidance, inpainting, step: this_step.current });
         let step = g.end_segment();
 
-        g.set_widening(false);
+        g.convert_at_load(AtLoad::default());
         let decoded = tile.map_or(latent, |tile| g.state(DType::F32, tile.tokens(), latent.cols));
         let pixels = decoder.forward(g, decoded, tile.unwrap_or(grid));
         let decode = g.end_segment();

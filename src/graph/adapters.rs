@@ -82,6 +82,10 @@ impl Adapters {
         self.held.is_empty()
     }
 
+    pub(super) fn has_low_rank(&self) -> bool {
+        !self.low_rank.is_empty()
+    }
+
     fn hold(&mut self, tensor: &HostTensor) -> usize {
         self.held.push(tensor.clone());
         tensor.identity()

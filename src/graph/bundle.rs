@@ -64,6 +64,13 @@ impl Member {
         self.bytes().next_multiple_of(ALIGNMENT)
     }
 
+    /// The same if it were as it is stored. Bundles go by this, so converting some weights leaves the others' as they are.
+    fn stored_room(&self) -> usize {
+        let stored = self.before_widening().map(|bundle| bundle.members).unwrap_or_default();
+        let rooms = stored.iter().filter(|(.., member)| !member.is_made_on_device()).map(|(.., member)| member.room());
+        if stored.is_empty() { self.room() } else { rooms.sum() }
+    }
+
     pub fn is_made_on_device(&self) -> bool {
         matches!(self.form, Form::Widened | Form::Quantised(_))
     }
@@ -149,25 +156,26 @@ impl Graph {
     pub(super) fn bundle(&mut self, segment: Segment) -> Vec<Visit> {
         let uses = std::mem::take(&mut self.uses);
         let member = |id: &BufferId| self.member_at(*id).expect("a use lists weights");
-        let room = |ids: &[BufferId]| ids.iter().map(|id| member(id).room()).sum::<usize>();
+        let room = |ids: &[BufferId]| ids.iter().map(|id| member(id).stored_room()).sum::<usize>();
         let matrices = Vec::from_iter(HashSet::<_>::from_iter(uses.iter().flat_map(|layer| layer.matrices.clone())));
         let capacity = uses.iter().map(|layer| room(&layer.matrices)).fold(room(&matrices) / SHARES, usize::max);
 
         let (mut bundles, mut visits, mut owners) = (Vec::<Bundle>::new(), Vec::<Visit>::new(), HashMap::new());
         let phases = self.phases(segment, self.open.len());
         let phase = |ops: &Range<usize>| phases.iter().position(|(_, span)| span.contains(&ops.start));
-        // That of the operation which began the last bundle.
-        let mut filling = None;
+        // That of the operation which began the last bundle, and how much that bundle holds.
+        let (mut filling, mut held) = (None, 0);
         for Use { matrices, ops } in uses {
             if !owners.contains_key(&matrices[0]) {
-                let is_full = bundles.last().is_none_or(|last| last.bytes + room(&matrices) > capacity);
+                let is_full = bundles.is_empty() || held + room(&matrices) > capacity;
                 if is_full || filling != phase(&ops) {
                     bundles.push(Bundle::new(segment));
-                    filling = phase(&ops);
+                    (filling, held) = (phase(&ops), 0);
                 }
                 let last = bundles.len() - 1;
                 for id in matrices.iter().filter(|&&id| *owners.entry(id).or_insert(last) == last) {
                     bundles[last].add(*id, member(id).clone());
+                    held += member(id).stored_room();
                 }
             }
             let owner = owners[&matrices[0]];

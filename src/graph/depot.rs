@@ -57,6 +57,12 @@ impl Depot {
             .sum()
     }
 
+    /// The identities of the weights that it holds converted.
+    pub fn converted(&self) -> impl Iterator<Item = usize> {
+        let members = self.resident.iter().flat_map(|(bundle, _)| &bundle.members).map(|(.., member)| member);
+        members.filter(|member| member.is_made_on_device()).map(|member| member.source.identity())
+    }
+
     pub fn parked_bytes(&self) -> usize {
         self.parked.iter().map(|(bundle, _)| bundle.bytes).sum()
     }

@@ -22,7 +22,7 @@ impl Graph {
     /// same to the bit.
     pub(super) fn push_expanded(&mut self, mut layer: Linear, rows: usize) {
         let precision = layer.precision;
-        if let Some(dtype) = precision.quantised() {
+        if let Some(dtype) = precision.quantised().filter(|&dtype| layer.x.dtype != dtype) {
             layer.x = self.quantised(layer.x, dtype);
         }
         let decodes = matches!(&self.backend, Backend::Cuda(gpu) if gpu.decodes(&layer, rows))

@@ -23,7 +23,7 @@ enum Life {
     Lasting,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Layout {
     /// Of each buffer that is in the arena.
     pub offsets: Vec<usize>,

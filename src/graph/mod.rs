@@ -6,6 +6,7 @@
 pub mod adapters;
 mod attention;
 mod bundle;
+mod conversion;
 mod depot;
 mod expand;
 mod layout;
@@ -21,6 +22,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use conversion::{AtLoad, Conversion};
 pub use depot::Depot;
 pub use loader::Loader;
 pub use phase::Phase;
@@ -59,16 +61,13 @@ impl Buffer {
     }
 }
 
-/// Block formats are chosen to be small, and stay so.
-fn can_widen(dtype: DType) -> bool {
-    dtype != DType::BF16 && dtype.block().0 == 1
-}
-
 pub struct Graph {
     backend: Backend,
     /// Overrides how much of a layer is expanded at a time.
     expansion_scratch: Option<usize>,
-    widens: bool,
+    at_load: AtLoad,
+    /// What each weight that is held as it is stored could have become.
+    convertible: HashMap<BufferId, Form>,
     precision: Precision,
     adapters: Arc<Adapters>,
     buffers: Vec<Buffer>,
@@ -94,7 +93,8 @@ impl Graph {
         Self {
             backend,
             expansion_scratch: None,
-            widens: false,
+            at_load: AtLoad::default(),
+            convertible: HashMap::new(),
             precision,
             adapters,
             buffers,
@@ -122,13 +122,7 @@ impl Graph {
         self.expansion_scratch = Some(bytes);
     }
 
-    /// Whether weights in FP8, FP16 or FP32 that are added from now on become BF16 once, at load, and not at each use.
-    /// The result is the same to the bit, but such weights cannot stream.
-    pub fn set_widening(&mut self, widens: bool) {
-        self.widens = widens && self.backend != Backend::Cpu;
-    }
-
-    /// Of the layers that [`Self::linear_into`] adds from now on. In 8 bits, widening means quantising at load.
+    /// Of the layers that [`Self::linear_into`] adds from now on.
     pub fn set_precision(&mut self, precision: Precision) {
         self.precision = precision;
     }
@@ -156,18 +150,13 @@ impl Graph {
 
     /// The weights of a linear layer.
     pub fn weight(&mut self, tensor: &HostTensor) -> Weight {
-        // A weight that an adapter patches must be BF16 first, at each use.
-        let is_patched = !self.adapters.differences(tensor, 0..tensor.rows).is_empty();
-        if let Some(dtype) = self.precision_for(tensor.cols).quantised().filter(|_| self.widens && !is_patched) {
-            return self.member(tensor, Form::Quantised(dtype)).into();
+        let converted = self.converted_form(tensor);
+        if let Some(form) = converted.filter(|_| self.at_load.contains(&tensor.identity())) {
+            return self.member(tensor, form).into();
         }
-        if self.widens && can_widen(tensor.dtype) {
-            return self.member(tensor, Form::Widened).into();
-        }
-        Weight {
-            values: self.member(tensor, Form::Stored),
-            scales: tensor.scales().map(|_| self.member(tensor, Form::Scales)),
-        }
+        let values = self.member(tensor, Form::Stored);
+        self.convertible.extend(converted.map(|form| (values.buffer, form)));
+        Weight { values, scales: tensor.scales().map(|_| self.member(tensor, Form::Scales)) }
     }
 
     /// A bias or a gain, in FP32.
@@ -214,6 +203,15 @@ impl Graph {
     /// A BF16 temporary.
     pub fn activation(&mut self, rows: usize, cols: usize) -> View {
         self.temporary(DType::BF16, rows, cols)
+    }
+
+    /// A temporary that a modulated norm writes and that only linear layers read. In 8 bits the norm quantises it,
+    /// unless a LoRA needs the BF16.
+    pub fn layer_input(&mut self, rows: usize, cols: usize) -> View {
+        match self.precision_for(cols).quantised().filter(|_| !self.adapters.has_low_rank()) {
+            Some(dtype) => self.temporary(dtype, rows, cols + Quantise::TRAILER),
+            None => self.activation(rows, cols),
+        }
     }
 
     /// Appends an operation to the open segment, and returns its output.
@@ -266,7 +264,11 @@ impl Graph {
             }
         });
         let weights = Vec::from_iter(tensors.into_iter().map(|tensor| self.weight(tensor)));
-        self.push(Linear { low_rank, precision: self.precision_for(x.cols), ..Linear::new(x, weights, epilogue, out) })
+        self.push(Linear {
+            low_rank,
+            precision: self.precision_for(x.depth()),
+            ..Linear::new(x, weights, epilogue, out)
+        })
     }
 
     /// The same, into a new activation.

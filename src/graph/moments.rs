@@ -65,7 +65,7 @@ mod tests {
     }
 
     fn gpu(conv: ConvPath) -> Backend {
-        Backend::Cuda(Selection { paths: Paths { conv, ..Paths::default() }, ..Selection::new(Machine::L40S) })
+        Backend::Cuda(Selection { paths: Paths { conv, ..Paths::default() }, ..Selection::new(Machine::named("l40s")) })
     }
 
     #[test]

@@ -44,7 +44,9 @@ fn zip(mut first: Vec<Op>, mut second: Vec<Op>) -> Vec<Op> {
     loop {
         reversed.extend(match (first.last(), second.last()) {
             (None, None) => break,
-            (Some(Op::Linear(_)), Some(Op::Linear(_))) | (Some(Op::RowNorm(_)), Some(Op::RowNorm(_))) => {
+            (Some(Op::Linear(_)), Some(Op::Linear(_)))
+            | (Some(Op::RowNorm(_)), Some(Op::RowNorm(_)))
+            | (Some(Op::Quantise(_)), Some(Op::Quantise(_))) => {
                 first.pop().zip(second.pop()).map(|pair| Op::Pair(Box::new(pair.into())))
             }
             (Some(Op::Linear(_) | Op::RowNorm(_)) | None, Some(_)) => second.pop(),

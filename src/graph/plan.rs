@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::bundle::{Bundle, Form, Visit};
+use super::bundle::{Bundle, Visit};
 use super::layout::Layout;
-use super::{Graph, Segment, can_widen};
+use super::{Graph, Segment};
 use crate::tensor::Backend;
 
 /// The driver rounds every allocation up to this.
@@ -39,8 +39,20 @@ impl Plan {
         Self { layout: Layout::new(graph), bundles, homes, scratch, granule }
     }
 
+    /// The most that rounding can add to the allocations of all its weights.
+    pub fn rounding(&self) -> usize {
+        self.bundles.len() * self.granule
+    }
+
+    /// Whether the same weights have the same buffers and homes in both, and the arenas are laid out alike.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        let buffers = |plan: &Self| Vec::from_iter(plan.bundles.iter().flat_map(|b| &b.members).map(|member| member.0));
+        (&self.homes, &self.layout, buffers(self)) == (&other.homes, &other.layout, buffers(other))
+            && self.bundles.iter().zip(&other.bundles).all(|(ours, theirs)| ours.is_like(theirs))
+    }
+
     /// What an allocation of this size takes.
-    fn charge(&self, bytes: usize) -> usize {
+    pub(super) fn charge(&self, bytes: usize) -> usize {
         bytes.next_multiple_of(self.granule)
     }
 
@@ -114,13 +126,6 @@ impl Plan {
 
     pub fn streams(&self, segment: Segment) -> bool {
         self.slot_bytes(segment) > 0
-    }
-
-    /// The size of a segment's weights that [`Graph::set_widening`] would widen.
-    pub fn widenable_bytes(&self, segment: Segment) -> usize {
-        let members = self.bundles.iter().filter(|bundle| bundle.segment == segment).flat_map(|bundle| &bundle.members);
-        let widenable = members.filter(|(.., member)| member.form == Form::Stored && can_widen(member.source.dtype));
-        widenable.map(|(.., member)| member.bytes()).sum()
     }
 
     /// The size of each of a segment's two slots.
@@ -202,7 +207,7 @@ mod tests {
 
     /// Each layer is a bundle of one granule.
     fn chain(layers: usize, passes: usize) -> (Graph, Segment) {
-        let mut graph = Graph::new(Backend::Cuda(Selection::new(Machine::L40S)));
+        let mut graph = Graph::new(Backend::Cuda(Selection::new(Machine::named("l40s"))));
         let weights = Vec::from_iter((0..layers).map(|_| HostTensor::from_rows(DType::BF16, 1024, 1024, |_, _| ())));
         let mut x = graph.state(DType::BF16, 8, 1024);
         for weight in weights.iter().cycle().take(passes * layers) {

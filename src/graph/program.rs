@@ -1,10 +1,13 @@
 //! A graph on a device: its arena allocated and its segments compiled.
 
+use std::collections::HashMap;
+use std::ops::Range;
+
 use super::slots::{Slots, Turn};
 use super::{Buffer, Depot, Graph, Phase, Plan, Segment};
 use crate::Result;
 use crate::tensor::op::Op;
-use crate::tensor::{Address, Bindings, Device, Executable, Memory, View};
+use crate::tensor::{Address, Bindings, Device, Executable, Memory, Rows, View};
 
 /// Each field is dropped before the memory that it uses.
 pub struct Program {
@@ -14,6 +17,15 @@ pub struct Program {
     depot: Depot,
     /// Of each buffer in `memories`: its index there, its offset, and its size.
     places: Vec<(usize, usize, usize)>,
+    /// Unless it is isolated.
+    origin: Option<Origin>,
+}
+
+/// All that a program was compiled from, but for the values of its constants.
+struct Origin {
+    segments: Vec<Vec<Op>>,
+    optional: HashMap<usize, Range<usize>>,
+    plan: Plan,
 }
 
 /// A segment is cut wherever it starts or stops needing a slot, and between its phases.
@@ -36,13 +48,11 @@ impl Program {
                 bindings.0[buffer.0].0 = address;
             }
         }
+        let origin =
+            Some(Origin { segments: graph.segments.clone(), optional: graph.optional.clone(), plan: plan.clone() });
         let mut program =
-            Self { slots: None, segments: vec![], memories: vec![arena], depot: Depot::default(), places };
-        for (buffer, &offset) in graph.buffers.iter().zip(&plan.layout.offsets) {
-            if let Buffer::Constant(tensor) = buffer {
-                program.memories[0].write(offset, &tensor.bytes())?;
-            }
-        }
+            Self { slots: None, segments: vec![], memories: vec![arena], depot: Depot::default(), places, origin };
+        program.write_constants(graph)?;
 
         for (segment, ops) in (0..).map(Segment).zip(&graph.segments) {
             let (mut pieces, slot_bytes) = (Vec::new(), plan.slot_bytes(segment));
@@ -74,8 +84,9 @@ impl Program {
 
     /// With an allocation for each buffer, so that a memory checker sees any access that leaves its own.
     pub fn isolated(device: &dyn Device, graph: &Graph) -> Result<Self> {
-        let (slots, segments, memories, depot, places) = Default::default();
-        let (mut program, mut bindings) = (Self { slots, segments, memories, depot, places }, Bindings::default());
+        let (slots, segments, memories, depot, places, origin) = Default::default();
+        let mut program = Self { slots, segments, memories, depot, places, origin };
+        let mut bindings = Bindings::default();
         for buffer in &graph.buffers {
             let mut memory = device.allocate(buffer.bytes())?;
             match buffer {
@@ -91,6 +102,36 @@ impl Program {
             program.segments.push(Vec::from_iter(Piece::compile(device, ops, &bindings, Phase::Opening, None)?));
         }
         Ok(program)
+    }
+
+    /// Whether it runs the very operations of `graph`, on the same weights in the same places. It can then stand for
+    /// that graph, after [`Self::write_constants`].
+    pub fn runs(&self, graph: &Graph, plan: &Plan) -> bool {
+        let sizes = self.places.iter().map(|&(.., size)| size);
+        self.origin.as_ref().is_some_and(|origin| {
+            (&origin.segments, &origin.optional) == (&graph.segments, &graph.optional)
+                && origin.plan.is_like(plan)
+                && sizes.eq(graph.buffers.iter().map(Buffer::bytes))
+        })
+    }
+
+    /// `graph` is one that it [runs](Self::runs).
+    pub fn write_constants(&mut self, graph: &Graph) -> Result<()> {
+        for (buffer, &(memory, offset, _)) in graph.buffers.iter().zip(&self.places) {
+            if let Buffer::Constant(tensor) = buffer {
+                self.memories[memory].write(offset, &tensor.bytes())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn depot(&self) -> &Depot {
+        &self.depot
+    }
+
+    /// The device memory that unloading it would free.
+    pub fn arena_charge(&self) -> usize {
+        self.origin.as_ref().map_or(0, |Origin { plan, .. }| plan.charge(plan.arena_bytes()))
     }
 
     /// Frees the arena, and hands back the weights.
@@ -146,20 +187,15 @@ impl Program {
 
     /// Fills `view` from rows that have no gaps between them.
     pub fn write(&mut self, view: View, bytes: &[u8]) -> Result<()> {
-        assert_eq!(bytes.len(), view.rows * view.row_bytes());
         let (memory, start) = self.locate(view);
-        let mut runs = bytes.chunks(run_bytes(view)).enumerate();
-        runs.try_for_each(|(row, bytes)| self.memories[memory].write(start + row * view.pitch, bytes))
+        self.memories[memory].write_rows(rows_of(view, start), bytes)
     }
 
     /// Waits for earlier work, and returns the rows of `view` with no gaps between them.
     pub fn read(&self, view: View) -> Result<Vec<u8>> {
         let (memory, start) = self.locate(view);
         let mut bytes = vec![0; view.rows * view.row_bytes()];
-        for (row, bytes) in bytes.chunks_mut(run_bytes(view)).enumerate() {
-            self.memories[memory].read(start + row * view.pitch, bytes)?;
-        }
-        Ok(bytes)
+        self.memories[memory].read_rows(rows_of(view, start), &mut bytes).map(|()| bytes)
     }
 
     /// [`Self::read`], decoded.
@@ -203,7 +239,6 @@ impl Piece {
     }
 }
 
-/// How much of `view` is contiguous.
-fn run_bytes(view: View) -> usize {
-    if view.is_dense() { view.extent().len() } else { view.row_bytes() }
+fn rows_of(view: View, offset: usize) -> Rows {
+    Rows { offset, count: view.rows, bytes: view.row_bytes(), pitch: view.pitch }
 }

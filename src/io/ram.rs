@@ -64,10 +64,21 @@ impl Ram {
         ram
     }
 
+    /// What holds only cached files on one NUMA node, or zero if `/sys` does not say.
+    pub fn cached_on(node: u32) -> u64 {
+        let info = fs::read_to_string(format!("/sys/devices/system/node/node{node}/meminfo")).unwrap_or_default();
+        cached(&info, node)
+    }
+
     /// What is left to everything else when weights are page-locked.
     pub fn floor(self) -> u64 {
         (self.total / 100 * 15).max(8 << 30)
     }
+}
+
+fn cached(node_info: &str, node: u32) -> u64 {
+    let info = node_info.replace(&format!("Node {node} "), "");
+    1024 * (field(&info, "Active(file):") + field(&info, "Inactive(file):"))
 }
 
 /// The number after `name` at the start of a line, or zero.
@@ -82,6 +93,12 @@ fn field(text: &str, name: &str) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_nodes_cache_is_its_file_pages_without_shared_memory() {
+        let info = "Node 1 MemFree:  7 kB\nNode 1 Active(file):   20 kB\nNode 1 Inactive(file): 300 kB\nNode 1 FilePages: 999 kB\n";
+        assert_eq!(cached(info, 1), 320 << 10);
+    }
 
     fn ram(files: &[(&str, &str)]) -> (u64, u64) {
         let root = tempfile::tempdir().unwrap();

@@ -60,10 +60,15 @@ pub trait Device: Send + Sync {
 pub trait Memory: Send {
     fn address(&self) -> Address;
 
-    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+    /// `bytes` has the rows with no gaps between them.
+    fn write_rows(&mut self, rows: Rows, bytes: &[u8]) -> Result<()>;
 
-    /// Waits for earlier work.
-    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
+    /// The reverse. It waits for earlier work.
+    fn read_rows(&self, rows: Rows, bytes: &mut [u8]) -> Result<()>;
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.write_rows(Rows::one(offset, bytes.len()), bytes)
+    }
 
     /// Copies `bytes` from an address of the same device.
     ///
@@ -71,6 +76,31 @@ pub trait Memory: Send {
     ///
     /// The source must be live memory that does not overlap the target.
     unsafe fn copy_from(&mut self, offset: usize, source: Address, bytes: usize) -> Result<()>;
+}
+
+/// Runs of bytes that lie evenly apart in an allocation.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub offset: usize,
+    pub count: usize,
+    /// Of each.
+    pub bytes: usize,
+    pub pitch: usize,
+}
+
+impl Rows {
+    pub fn one(offset: usize, bytes: usize) -> Self {
+        Self { offset, count: 1, bytes, pitch: bytes }
+    }
+
+    pub fn is_dense(self) -> bool {
+        self.count == 1 || self.pitch == self.bytes
+    }
+
+    /// From the first byte to the last, gaps included.
+    pub fn span(self) -> usize {
+        (self.count - 1) * self.pitch + self.bytes
+    }
 }
 
 /// A compiled list of operations.

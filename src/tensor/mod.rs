@@ -15,7 +15,7 @@ pub mod random;
 mod view;
 
 pub use byte_size::ByteSize;
-pub use device::{Address, Backend, Bindings, Device, Executable, Memory};
+pub use device::{Address, Backend, Bindings, Device, Executable, Memory, Rows};
 pub use dtype::DType;
 pub use host::{Bytes, HostTensor};
 pub use pages::Pages;

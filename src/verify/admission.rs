@@ -3,14 +3,14 @@
 //! A mistake in one ends in a trap, which takes its whole CUDA context with it. So the cases run in a child process.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Child, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use super::Checker;
 use super::examination::{Finding, Verdict};
 use crate::tensor::Device;
-use crate::tensor::cuda::{CompilerOptions, Cuda, Family, Gpu, Native, Selection};
+use crate::tensor::cuda::{Cuda, Family, Gpu, Native, Selection};
 use crate::{Error, Result, Switch};
 
 /// The subcommand that a child runs.
@@ -24,25 +24,29 @@ type Verdicts = BTreeMap<Family, Verdict>;
 pub struct Admission<'a> {
     pub native: Switch,
     pub self_check: Switch,
-    /// A `fluxcore` program of this build.
-    pub checker: Option<&'a Path>,
-    pub compiler: &'a CompilerOptions,
+    pub checker: Checker<'a>,
+}
+
+/// So that the next process checks every family again.
+pub fn forget(gpu: &Cuda) {
+    gpu.records().forget(RECORD);
 }
 
 impl Admission<'_> {
     /// Opens the card, with the native kernels that may run on it.
     pub fn open(&self, card: &Gpu) -> Result<Cuda> {
-        let mut gpu = card.open(self.compiler)?;
-        let Some(instruction) = gpu.selection().machine.native.filter(|_| self.native != Switch::Off) else {
+        let open = || card.open(self.checker.compiler, self.checker.effort);
+        let (mut gpu, offered) = (open()?, Native::of(card.machine().capability));
+        let Some(instruction) = card.machine().native().filter(|_| self.native != Switch::Off) else {
             return Ok(gpu);
         };
         let mut verdicts: Verdicts = match (self.native, self.self_check) {
-            (Switch::On, Switch::Off) => Family::ALL.map(|family| (family, Verdict::Passed)).into(),
+            (Switch::On, Switch::Off) => offered.families().map(|family| (family, Verdict::Passed)).collect(),
             (_, Switch::On) => Verdicts::new(),
             _ => gpu.records().read(RECORD),
         };
         let mut obstacle = "--self-check is 0".to_owned();
-        if verdicts.len() < Family::ALL.len() && self.self_check != Switch::Off {
+        if !unjudged(offered, &verdicts).is_empty() && self.self_check != Switch::Off {
             log::info!(
                 "checking the {} kernels against the CPU, before their first use on this card",
                 instruction.name()
@@ -50,8 +54,8 @@ impl Admission<'_> {
             // A card in exclusive mode lets only one process have a context.
             let build = gpu.records().build().to_owned();
             drop(gpu);
-            obstacle = self.complete(&mut verdicts, card.ordinal(), &build).err().unwrap_or_default();
-            gpu = card.open(self.compiler)?;
+            obstacle = self.complete(offered, &mut verdicts, card.ordinal(), &build).err().unwrap_or_default();
+            gpu = open()?;
             if !verdicts.is_empty()
                 && let Err(error) = gpu.records().write(RECORD, &verdicts)
             {
@@ -59,28 +63,27 @@ impl Admission<'_> {
             }
         }
 
-        if let Some(reasons) = reasons(&verdicts, &obstacle) {
+        if let Some(reasons) = reasons(offered, &verdicts, &obstacle) {
             let problem = format!("on {}, the {} kernels for {reasons}", gpu.name(), instruction.name());
             if self.native == Switch::On {
                 return Err(Error::device(problem).and("Leave out --native-kernels 1 to use mma.sync instead"));
             }
             log::warn!("{problem}. That work uses mma.sync, which is slower; --self-check 1 checks again");
         }
-        let native = Native::all(Some(instruction)).filter(|family| verdicts.get(&family) == Some(&Verdict::Passed));
+        let native = offered.filter(|family| verdicts.get(&family) == Some(&Verdict::Passed));
         Ok(gpu.with(Selection { native, ..gpu.selection().clone() }))
     }
 
     /// Starts children until each family has a verdict, or says why one could not be had.
-    fn complete(&self, verdicts: &mut Verdicts, ordinal: usize, build: &str) -> Result<(), String> {
-        let checker = self.checker.ok_or("KernelOptions::checker names no program")?;
+    fn complete(&self, offered: Native, verdicts: &mut Verdicts, ordinal: usize, build: &str) -> Result<(), String> {
+        let checker = self.checker.program.ok_or("KernelOptions::checker names no program")?;
         loop {
-            let open = Vec::from_iter(Family::ALL.into_iter().filter(|family| !verdicts.contains_key(family)));
+            let open = unjudged(offered, verdicts);
             if open.is_empty() {
                 return Ok(());
             }
             let known = verdicts.len();
-            let output =
-                self.run(checker, ordinal, &open).map_err(|error| format!("{}: {error}", checker.display()))?;
+            let output = self.run(ordinal, &open).map_err(|error| format!("{}: {error}", checker.display()))?;
             let mut findings = output.stdout.split(|&byte| byte == b'\n').flat_map(serde_json::from_slice);
             if matches!(findings.next(), Some(Finding::Build(theirs)) if theirs != build) {
                 return Err(format!("{} is another build of fluxcore", checker.display()));
@@ -97,24 +100,14 @@ impl Admission<'_> {
         }
     }
 
-    fn run(&self, checker: &Path, ordinal: usize, families: &[Family]) -> io::Result<Output> {
-        let CompilerOptions { cache_dir, nvrtc, jit, fetch } = self.compiler;
-        let mut command = Command::new(checker);
-        command.args([COMMAND, "--quiet", "--device", &format!("cuda:{ordinal}")]);
-        command.args(families.iter().map(|family| family.name()));
-        command.args(jit.then_some("--jit")).args((!fetch).then_some("--offline"));
-        if let Some(nvrtc) = nvrtc {
-            command.arg("--nvrtc").arg(nvrtc);
-        }
-        // Where nothing is to be kept, the child must not fall back on the usual folder.
-        let passing = cache_dir.is_none().then(tempfile::tempdir).transpose()?;
-        command.arg("--cache-dir").args(cache_dir.as_deref().or(passing.as_ref().map(|folder| folder.path())));
-        // These flags are all its settings.
-        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FLUXCORE_")) {
-            command.env_remove(name);
-        }
-        finish(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?)
+    fn run(&self, ordinal: usize, families: &[Family]) -> io::Result<Output> {
+        let (mut command, _cache) = self.checker.command(COMMAND, ordinal)?;
+        finish(command.args(families.iter().map(|family| family.name())).stderr(Stdio::piped()).spawn()?)
     }
+}
+
+fn unjudged(offered: Native, verdicts: &Verdicts) -> Vec<Family> {
+    offered.families().filter(|family| !verdicts.contains_key(family)).collect()
 }
 
 /// Its few lines fit in the pipes.
@@ -130,20 +123,22 @@ fn finish(mut child: Child) -> io::Result<Output> {
 }
 
 /// Why some families may not run, if any may not.
-fn reasons(verdicts: &Verdicts, obstacle: &str) -> Option<String> {
+fn reasons(offered: Native, verdicts: &Verdicts, obstacle: &str) -> Option<String> {
     let failures = verdicts.iter().filter_map(|(family, verdict)| match verdict {
         Verdict::Passed => None,
         Verdict::Failed(cause) => Some(format!("{family} failed the self-check ({cause})")),
     });
-    let open =
-        Vec::from_iter(Family::ALL.into_iter().filter(|family| !verdicts.contains_key(family)).map(Family::name));
+    let open = Vec::from_iter(unjudged(offered, verdicts).into_iter().map(Family::name));
     let unchecked = (!open.is_empty()).then(|| format!("{} are unchecked, because {obstacle}", open.join(", ")));
     Some(Vec::from_iter(failures.chain(unchecked)).join(", and those for ")).filter(|text| !text.is_empty())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
     use super::*;
+    use crate::tensor::cuda::Target;
 
     /// What comes of a checker that is this shell script.
     fn outcome(script: &str) -> (Vec<Family>, Result<(), String>) {
@@ -152,9 +147,9 @@ mod tests {
         // Another process writes it, since a file that any thread has open for writing cannot be run.
         let write = "printf '#!/bin/sh\\n%s' \"$1\" > \"$0\" && chmod +x \"$0\"";
         assert!(Command::new("sh").args(["-c", write]).arg(&checker).arg(script).status().unwrap().success());
-        let compiler = &CompilerOptions::default();
-        let admission = Admission { native: Switch::Auto, self_check: Switch::Auto, checker: Some(&checker), compiler };
-        let result = admission.complete(&mut verdicts, 0, "ours");
+        let checker = Checker { program: Some(&checker), compiler: &Default::default(), effort: Default::default() };
+        let admission = Admission { native: Switch::Auto, self_check: Switch::Auto, checker };
+        let result = admission.complete(Native::of(Target(90)), &mut verdicts, 0, "ours");
         (verdicts.into_keys().collect(), result)
     }
 

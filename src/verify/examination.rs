@@ -2,12 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Case, Kind, Spacing, cases};
-use crate::tensor::Backend;
-use crate::tensor::cuda::{Cuda, Family, Machine, Native, Selection};
+use super::{Kind, Spacing, cases, full_card_cases};
+use crate::tensor::cuda::{Cuda, Effort, Family, Native, Selection};
 use crate::{Error, ErrorKind, Result};
 
-/// Each has other shapes, and every other one spreads over the whole card.
+/// More runs give a race more chances. Each has other shapes, and every other one spreads over the whole card.
 const ROUNDS: u64 = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,40 +40,22 @@ pub fn examine(gpu: &Cuda, families: &[Family], mut say: impl FnMut(Finding) -> 
 }
 
 fn check(gpu: &Cuda, family: Family) -> Result<()> {
-    let machine = gpu.selection().machine;
-    if machine.native.is_none() {
-        return Err(Error::request(format_args!("{} has no native kernels", gpu.capability())));
+    let (machine, effort) = (gpu.selection().machine, gpu.effort());
+    let native = Native::of(machine.capability).filter(|own| own == family);
+    if native == Native::default() {
+        return Err(Error::request(format_args!("{} has no native kernels for {family}", machine.capability)));
     }
-    let card = Selection { native: Native::all(machine.native).filter(|own| own == family), ..Selection::new(machine) };
-    // More runs give a race more chances on a card. The simulator reports one whether or not it strikes.
-    let rounds = if gpu.is_simulated() { 1 } else { ROUNDS };
-    for case in cases().into_iter().filter(|case| case.kind == Kind::Ragged || !gpu.is_simulated()) {
-        for seed in 0..rounds {
-            let mut variants = case.variants(&card, seed, Spacing::Near);
-            variants.retain(|variant| variant.family().is_some());
-            if variants.is_empty() {
-                break;
-            }
-            case.check(gpu, seed, variants).map_err(|cause| blame(&case, cause))?;
-        }
-    }
-    endure(gpu, &card, family, rounds)
-}
-
-/// Some races need a busy card. So a large layer must give the same bits on all the SMs, again and again, as on two.
-fn endure(gpu: &Cuda, card: &Selection, family: Family, rounds: u64) -> Result<()> {
-    let case = cases::crowded(family, if gpu.is_simulated() { 1 } else { 8 });
-    let fixture = case.fixture(Backend::Cuda(card.clone()), 0, Spacing::Near);
-    let run = |selection: Selection| fixture.run(&gpu.with(selection)).map_err(|cause| blame(&case, cause));
-    let calm = run(Selection { machine: Machine { multiprocessors: 2, ..card.machine }, ..card.clone() })?;
-    for _ in 0..rounds {
-        if run(card.clone())?.values != calm.values {
-            return Err(blame(&case, Error::device("the bits are not those that two SMs give")));
+    let gpu = gpu.with(Selection { native, ..Selection::new(machine) });
+    let rounds = if effort == Effort::Full { ROUNDS } else { 1 };
+    for case in cases().into_iter().chain(full_card_cases(machine.multiprocessors, effort)) {
+        let is_needed = match case.kind {
+            Kind::Ragged => true,
+            Kind::Real | Kind::Hostile => effort == Effort::Full,
+            Kind::FullCard { admits } => admits,
+        };
+        if is_needed && let Err(cause) = case.check(&gpu, rounds, Spacing::Near, |variant| variant.family().is_some()) {
+            return Err(Error::new(cause.kind(), format_args!("in the case `{}`, {cause}", case.name)));
         }
     }
     Ok(())
-}
-
-fn blame(case: &Case, cause: Error) -> Error {
-    Error::new(cause.kind(), format_args!("in the case `{}`, {cause}", case.name))
 }

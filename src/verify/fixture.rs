@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 use super::{Outcome, Tolerance};
 use crate::graph::{Graph, Program, Segment};
 use crate::tensor::op::{Op, Weight};
-use crate::tensor::{Backend, Bytes, DType, Device, HostTensor, View, random};
+use crate::tensor::{Backend, BufferId, Bytes, DType, Device, HostTensor, View, random};
 use crate::{Error, Result};
 
 /// NaNs beside each row: reading one spoils the result, and writing one is noticed.
@@ -19,38 +19,55 @@ pub enum Spacing {
     Far,
 }
 
+/// A case's tensors and operations, for any device.
 pub struct Fixture {
-    pub(super) graph: Graph,
     rng: fastrand::Rng,
     spacing: Spacing,
     is_coarse: bool,
+    /// The size of each buffer.
+    sizes: Vec<usize>,
     /// Each tensor with its guard, and what to write there first.
     contents: Vec<(View, HostTensor)>,
-    built: Option<(Op, Segment)>,
+    /// The last is the one that is checked.
+    ops: Vec<Op>,
+    has_narrow_panels: bool,
+}
+
+/// A fixture as one kind of device runs it.
+pub struct Lowered {
+    graph: Graph,
+    segment: Segment,
+}
+
+impl Lowered {
+    pub fn ops(&self) -> &[Op] {
+        self.graph.ops(self.segment)
+    }
 }
 
 impl Fixture {
-    pub(super) fn new(backend: Backend, seed: u64, spacing: Spacing, build: impl Fn(&mut Self) -> Op) -> Self {
-        let (graph, rng) = (Graph::new(backend), fastrand::Rng::with_seed(seed));
-        let mut fixture = Self { graph, rng, spacing, is_coarse: false, contents: vec![], built: None };
+    pub(super) fn new(seed: u64, spacing: Spacing, build: impl Fn(&mut Self) -> Op) -> Self {
+        let (is_coarse, sizes, contents, ops, has_narrow_panels) = Default::default();
+        let rng = fastrand::Rng::with_seed(seed);
+        let mut fixture = Self { rng, spacing, is_coarse, sizes, contents, ops, has_narrow_panels };
         let op = build(&mut fixture);
-        fixture.graph.push(op.clone());
-        fixture.built = Some((op, fixture.graph.end_segment()));
+        fixture.ops.push(op);
         fixture
-    }
-
-    fn built(&self) -> &(Op, Segment) {
-        self.built.as_ref().expect("set in `new`")
     }
 
     /// The operation as it was described.
     pub fn op(&self) -> &Op {
-        &self.built().0
+        self.ops.last().expect("added in `new`")
     }
 
-    /// The operations that a device runs for it.
-    pub fn lowered(&self) -> &[Op] {
-        self.graph.ops(self.built().1)
+    pub(super) fn lower(&self, backend: Backend) -> Lowered {
+        let mut graph = Graph::new(backend);
+        if self.has_narrow_panels {
+            graph.set_expansion_scratch(1);
+        }
+        self.sizes.iter().for_each(|&bytes| _ = graph.state(DType::U8, 1, bytes));
+        self.ops.iter().for_each(|op| _ = graph.push(op.clone()));
+        Lowered { segment: graph.end_segment(), graph }
     }
 
     /// What a view holds before the operation, row by row.
@@ -67,24 +84,41 @@ impl Fixture {
             .collect()
     }
 
-    pub(super) fn run(&self, device: &dyn Device) -> Result<Outcome> {
-        let mut program = Program::isolated(device, &self.graph)?;
+    pub(super) fn run(&self, device: &dyn Device, lowered: &Lowered) -> Result<Outcome> {
+        let mut program = Program::isolated(device, &lowered.graph)?;
         for (view, tensor) in &self.contents {
             program.write(*view, &tensor.bytes())?;
         }
-        program.run(self.built().1)?;
+        program.run(lowered.segment)?;
 
         // The parts of a pair write consecutive rows of one tensor.
         let parts = self.op().parts();
         let out = View { rows: self.op().rows(), ..parts[0].output() };
         // An output that must be dense has no guard, but ends where its allocation does.
-        if let Some(&(guard, _)) = self.contents.iter().find(|(whole, _)| whole.buffer == out.buffer) {
-            let rows = program.read_values(guard)?;
-            if rows.chunks(guard.cols).flat_map(|row| &row[out.cols..]).any(|x| !x.is_nan()) {
-                return Err(Error::device("it wrote past the end of a row"));
-            }
-        }
-        Ok(Outcome { values: program.read_values(out)?, cols: out.cols, tolerance: Tolerance::of(&parts[0]) })
+        let values = match self.contents.iter().find(|(whole, _)| whole.buffer == out.buffer) {
+            Some(&(whole, _)) => without_guard(&program.read_values(whole)?, whole.cols, out.cols)?,
+            None if out.dtype.has_trailer() => dequantised(&program, out)?,
+            None => program.read_values(out)?,
+        };
+        Ok(Outcome { values, cols: out.depth(), tolerance: Tolerance::of(&parts[0]) })
+    }
+
+    /// An operation that runs before the one that is checked.
+    pub(super) fn first(&mut self, op: impl Into<Op>) {
+        self.ops.push(op.into());
+    }
+
+    /// Has weights expanded in the narrowest panels.
+    pub(super) fn narrow_panels(&mut self) {
+        self.has_narrow_panels = true;
+    }
+
+    /// A tensor with no guard and no contents.
+    pub(super) fn bare(&mut self, dtype: DType, rows: usize, cols: usize) -> View {
+        let layout = if dtype == DType::U8 { View::dense } else { View::padded };
+        let view = layout(BufferId(self.sizes.len()), dtype, rows, cols);
+        self.sizes.push(view.extent().end);
+        view
     }
 
     /// Makes later inputs multiples of 2^-10. A Hadamard block of them then sums exactly in any order, so no value can
@@ -124,8 +158,10 @@ impl Fixture {
             Spacing::Far if rows > 5 => (1usize << 33).div_ceil(dtype.bytes(rows - 1)),
             _ => guarded,
         };
-        let whole = self.graph.state(dtype, rows, stride).slice_cols(0..guarded);
-        self.contents.push((whole, HostTensor::from_values(dtype, guarded, values)));
+        let whole = self.bare(dtype, rows, stride).slice_cols(0..guarded);
+        let mut bytes = vec![0; dtype.bytes(values.len())];
+        dtype.encode(&values, &mut bytes);
+        self.contents.push((whole, HostTensor::new(dtype, rows, guarded, Bytes::new(bytes))));
         whole.slice_cols(0..cols)
     }
 
@@ -160,8 +196,24 @@ impl Fixture {
 
     fn packed(&mut self, dtype: DType, rows: usize, cols: usize, deviation: f32) -> View {
         let bytes = random::weights(&mut self.rng, dtype, rows * cols, deviation);
-        let view = View::dense(self.graph.state(DType::U8, 1, bytes.len()).buffer, dtype, rows, cols);
+        let view = View::dense(self.bare(DType::U8, 1, bytes.len()).buffer, dtype, rows, cols);
         self.contents.push((view, HostTensor::new(dtype, rows, cols, Bytes::new(bytes))));
         view
     }
+}
+
+fn without_guard(guarded: &[f32], guarded_cols: usize, cols: usize) -> Result<Vec<f32>> {
+    let rows = Vec::from_iter(guarded.chunks(guarded_cols).map(|row| row.split_at(cols)));
+    if rows.iter().flat_map(|row| row.1).any(|x| !x.is_nan()) {
+        return Err(Error::device("it wrote past the end of a row"));
+    }
+    Ok(Vec::from_iter(rows.into_iter().map(|row| row.0)).concat())
+}
+
+/// Each value times its row's scale.
+fn dequantised(program: &Program, out: View) -> Result<Vec<f32>> {
+    let [values, trailers] = out.split_cols([out.depth(), out.cols - out.depth()]);
+    let scales = program.read_values(View { dtype: DType::F32, cols: 1, ..trailers })?;
+    let scaled = |(index, value): (usize, f32)| value * scales[index / values.cols];
+    Ok(program.read_values(values)?.into_iter().enumerate().map(scaled).collect())
 }

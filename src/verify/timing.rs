@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use sha2::{Digest, Sha256};
 
 use crate::Result;
-use crate::tensor::cuda::{Cuda, Event, Launch};
+use crate::tensor::cuda::{Cuda, Effort, Event, Launch};
 use crate::tensor::op::{Op, Precision};
-use crate::tensor::{Bindings, DType, Device, Memory, View, random};
+use crate::tensor::{Bindings, DType, Device, Memory, Rows, View, random};
 
 /// Long enough for a card to settle on its clock.
 const TARGET_SECONDS: f64 = 0.05;
@@ -45,7 +45,7 @@ impl<'a> Trial<'a> {
         self.starter(1)?()?;
         let id = self.ops[self.ops.len() - 1].output().buffer.0;
         let mut bytes = vec![0; self.bindings.0[id].1];
-        self.memories[&id].read(0, &mut bytes)?;
+        self.memories[&id].read_rows(Rows::one(0, bytes.len()), &mut bytes)?;
         Ok(Sha256::digest(bytes).into())
     }
 
@@ -64,7 +64,7 @@ impl<'a> Trial<'a> {
 /// The bytes a second that a copy within the card reads and writes.
 pub fn copy_rate(gpu: &Cuda) -> Result<f64> {
     // Several times any card's L2.
-    let bytes = if gpu.is_simulated() { 1 << 20 } else { 512 << 20 };
+    let bytes = if gpu.effort() == Effort::Quick { 1 << 20 } else { 512 << 20 };
     let (from, to) = (filled(gpu, DType::BF16, bytes)?, std::cell::RefCell::new(gpu.allocate(bytes)?));
     let (source, to) = (from.address(), &to);
     // SAFETY: the source is another live allocation of that size.
@@ -74,7 +74,7 @@ pub fn copy_rate(gpu: &Cuda) -> Result<f64> {
 
 /// The FLOP a second of a kernel that issues nothing but MMAs, of the kind that linear layers use.
 pub fn mma_rate(gpu: &Cuda, precision: Precision) -> Result<f64> {
-    let (machine, turns) = (gpu.selection().machine, if gpu.is_simulated() { 1 } else { 4096 });
+    let (machine, turns) = (gpu.selection().machine, if gpu.effort() == Effort::Quick { 1 } else { 4096 });
     let sink = gpu.allocate(Launch::ceiling_bytes(machine))?;
     let launch = |repeats| Launch::ceiling(gpu.selection(), precision, repeats * turns, sink.address());
     let seconds = repeatedly(gpu, |repeats| {
@@ -99,7 +99,7 @@ fn repeatedly<F: FnMut() -> Result<()>>(gpu: &Cuda, mut prepare: impl FnMut(usiz
     };
     let once = measure(1)?;
     match (TARGET_SECONDS / once) as usize {
-        repeats if repeats < 2 || gpu.is_simulated() => Ok(once),
+        repeats if repeats < 2 || gpu.effort() == Effort::Quick => Ok(once),
         repeats => measure(repeats.min(MOST_REPEATS)),
     }
 }

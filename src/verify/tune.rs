@@ -40,11 +40,16 @@ impl<'a> Tuner<'a> {
         };
         let untuned = Selection { native: self.gpu.selection().native, ..Selection::new(self.gpu.selection().machine) };
         if Tiling::decoding(layer).is_none() {
-            let tiled = |&tiling| {
+            let tiled = |tiling| {
                 (Choice::Tiled(tiling), Selection { tiling: Some(tiling), ..untuned.clone() }, vec![op.clone()])
             };
             let default = Choice::Tiled(untuned.tiling_for(layer, op.rows()));
-            return self.hold(layer, op.rows(), default, untuned.tilings(layer, op.rows()).iter().map(tiled).collect());
+            return self.hold(
+                layer,
+                op.rows(),
+                default,
+                untuned.tilings(layer, op.rows()).into_iter().map(tiled).collect(),
+            );
         }
 
         // Twice, so that one's expansion can run beside the other's product, as in a step.
@@ -96,7 +101,7 @@ mod tests {
 
     #[test]
     fn the_default_stays_unless_another_is_two_percent_faster() {
-        let [square, tall, half] = Tiling::LINEAR.map(Choice::Tiled);
+        let [square, tall, half, _] = Tiling::LINEAR.map(Choice::Tiled);
         assert_eq!(winner(&[(square, 1.0), (tall, 0.99), (half, 1.5)]), square);
         assert_eq!(winner(&[(square, 1.0), (tall, 0.97), (half, 0.9)]), half);
     }

@@ -82,6 +82,25 @@ fn a_simulated_run_says_so_and_uses_the_vram_that_was_planned() {
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
+fn it_names_the_tensor_cores_and_notices_native_kernels_that_are_wrong() {
+    let run = || {
+        let run = bench("demo").on_gpu("sm_90").env("SIMGPU_SMS", "2").set("--device-text-encoders", "cpu");
+        run.set("--width", "32")
+            .set("--height", "32")
+            .set("--steps", "1")
+            .set("--repeats", "1")
+            .switch("--against-portable")
+    };
+    let [right, wrong] = [run(), run().env("SIMGPU_BREAK", "attention_wgmma")].map(Run::json);
+    assert!(right["tensor_cores"]["bf16"] == "wgmma" && right["repeats_agree"] == true, "{right}");
+    assert!(
+        number(&right["portable_distance"]) < 0.01 && number(&wrong["portable_distance"]) > 0.02,
+        "{right}\n{wrong}"
+    );
+}
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
 fn a_synthetic_model_has_its_real_size_with_no_files() {
     let run = bench("flux2-klein-9b:q8").switch("--synthetic").on_gpu("sm_89").env("SIMGPU_VRAM", "8GB");
     // Its blocks are 9.27 GB, and the decoder's feature maps 1.34 GB.

@@ -18,6 +18,12 @@ fn check(golden: &'static str, arch: &str) {
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
+fn sm_80_matches_diffusers_without_bank_conflicts() {
+    check("4b", "sm_80");
+}
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
 fn sm_86_matches_diffusers_on_q8_without_bank_conflicts() {
     check("4b-q8", "sm_86");
 }

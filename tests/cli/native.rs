@@ -85,3 +85,33 @@ fn tune_and_bench_time_the_native_kernels() {
         assert!(output(&["tune"]).contains("2x128x256"));
     }
 }
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
+fn a_trap_after_admission_drops_the_verdict_and_names_the_way_out() {
+    let run =
+        demo("sm_90").set("--width", "32").set("--height", "32").set("--self-check", "auto").env("SIMGPU_SMS", "2");
+    let (expected, outcome) = run.render_with_outcome();
+    outcome.assert_warns_only_of_the_size();
+
+    let run = run.env("SIMGPU_BREAK", "attention_wgmma:trap");
+    run.assert_fails(&["--native-kernels 0", "checked again"]);
+    let (picture, outcome) = run.render_with_outcome();
+    assert_warns_once(&outcome, &["attention failed the self-check"]);
+    assert_eq!(
+        [expected, picture].map(|it| it.parameters()["tensor_cores"]["attention"].clone()),
+        ["wgmma", "mma.sync"]
+    );
+}
+
+/// The cases are those of a card, and only the number of SMs makes them small.
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
+fn the_check_passes_with_the_effort_that_a_card_gets() {
+    let run = Run::of(&["check-native", "bf16", "attention"]).on_gpu("sm_90").env("SIMGPU_SMS", "2");
+    let outcome = run.set("--effort", "full").run();
+    assert_eq!(
+        outcome.succeeded().paths()[1..],
+        [r#"{"verdict":["bf16","passed"]}"#, r#"{"verdict":["attention","passed"]}"#]
+    );
+}

@@ -20,7 +20,13 @@ fn decoding_in_the_product_and_expanding_first_give_the_same_pixels() {
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn an_expansion_beside_the_layer_before_disturbs_nothing_in_either_order() {
-    let run = || Run::quick().tag("flux2-klein:q8").on_gpu("sm_89").set("--device-text-encoders", "cpu");
+    let run = || {
+        Run::quick()
+            .tag("flux2-klein:q8")
+            .on_gpu("sm_89")
+            .set("--device-text-encoders", "cpu")
+            .set("--flux2-fp8-cache", "0")
+    };
     let decoded = run().set("--flux2-qmatmul", "1").render();
     let orders = ["0", "1"].map(|first| {
         let render = Render::new(run().set("--flux2-qmatmul", "0").env("SIMGPU_AWAITED_FIRST", first));
@@ -59,6 +65,7 @@ fn an_unknown_path_is_refused_with_those_that_exist() {
 fn geforce_decodes_in_the_product_and_a_full_rate_card_only_on_a_small_canvas() {
     let expansions = |card, side| {
         let run = Run::of(&["plan"]).model("flux-dev:q8").set("--card", card);
+        let run = run.set("--flux2-fp8-cache", "0");
         run.set("--width", side).set("--height", side).json()["expansions_per_step"].as_u64().unwrap()
     };
     assert_eq!([expansions("rtx4090", "1024"), expansions("l40s", "256")], [0, 0]);

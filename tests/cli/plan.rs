@@ -77,11 +77,13 @@ fn what_does_not_fit_the_hosts_ram_streams_from_disk() {
 }
 
 #[test]
-fn fp8_is_widened_where_there_is_room_unless_the_variable_says_otherwise() {
+fn fp8_is_widened_as_far_as_there_is_room_unless_the_variable_says_otherwise() {
     // Klein 9B's blocks have 8.7 billion weights.
     let resident = |run: Run| gb(&run.json(), "resident_bytes");
     let fp8 = |vram| request("flux2-klein-9b:fp8", vram);
-    assert!(resident(fp8("24GB")) > 17.4 && resident(fp8("16GB")) < 10.0);
+    assert!(resident(fp8("24GB")) > 17.4);
+    let partly = fp8("16GB").json();
+    assert!((12.0..14.0).contains(&gb(&partly, "resident_bytes")) && partly["streamed_bytes"] == 0, "{partly:#}");
     assert!(resident(fp8("24GB").env("MOLD_FLUX2_FP8_CACHE", "0")) < 10.0);
     let forced = fp8("16GB").env("MOLD_FLUX2_FP8_CACHE", "1").json();
     assert!(forced["fits"] == false && forced["problem"].to_string().contains("--flux2-fp8-cache"), "{forced:#}");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::Run;
+use crate::support::{Render, Run};
 
 const CHECKING: &str = "kernels against the CPU";
 
@@ -35,4 +35,22 @@ fn it_runs_once_for_each_card_and_again_if_its_record_is_damaged() {
     outcome.assert_warns(&["checked.json", "ignored"]);
     assert!(outcome.stderr.contains(CHECKING));
     assert!(checks(&run.on_gpu("sm_86")));
+}
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
+fn a_wrong_tile_is_struck_off_and_another_gives_the_same_bytes() {
+    let expected = Render::new(checked().set("--self-check", "0"));
+    assert!(expected.ran("linear_residual_64x128"));
+    let run = checked().env("SIMGPU_BREAK", "linear_residual_64x128");
+    for words in [["64x128", "struck off"], ["64x128", "--self-check 1"]] {
+        let (picture, outcome) = run.render_with_outcome();
+        outcome.assert_warns(&words);
+        assert!(picture.bytes == expected.picture.bytes);
+    }
+
+    // A trap ends the process's use of the card, but the next one knows.
+    let run = checked().env("SIMGPU_BREAK", "linear_residual_64x128:trap");
+    run.assert_fails(&["struck off", "start fluxcore again"]);
+    assert!(run.render().bytes == expected.picture.bytes);
 }

@@ -1,7 +1,7 @@
 //! The CPU back end against the definitions.
 
 use fluxcore::tensor::cpu::Cpu;
-use fluxcore::tensor::{Backend, Device};
+use fluxcore::tensor::{DType, Device};
 use fluxcore::verify::{Kind, Spacing, cases};
 
 use crate::definitions;
@@ -10,7 +10,7 @@ use crate::definitions;
 fn every_instruction_set_computes_every_case_as_it_is_defined() {
     for case in cases() {
         for seed in 0..if case.kind == Kind::Ragged { 4 } else { 1 } {
-            let expected = definitions::evaluate(&case.fixture(Backend::Cpu, seed, Spacing::Near));
+            let expected = definitions::evaluate(&case.fixture(seed, Spacing::Near));
             for cpu in Cpu::available() {
                 let verdict = case.run(&cpu, seed, Spacing::Near).and_then(|outcome| outcome.compare(&expected));
                 verdict.unwrap_or_else(|error| panic!("{}, seed {seed}, {}: {error}", case.name, cpu.name()));
@@ -35,7 +35,9 @@ fn every_case_notices_one_value_that_is_five_percent_off_or_not_a_number() {
         let outcome = case.run(&Cpu::detect(), 0, Spacing::Near).unwrap();
         let largest =
             (0..outcome.values.len()).max_by(|&a, &b| outcome.values[a].abs().total_cmp(&outcome.values[b].abs()));
-        for factor in [0.95, f32::NAN] {
+        // One level of FP8 is up to 12.5%, and a right answer may be a level off.
+        let is_fp8 = case.fixture(0, Spacing::Near).op().parts()[0].output().dtype == DType::F8;
+        for factor in [if is_fp8 { 0.75 } else { 0.95 }, f32::NAN] {
             let mut spoilt = outcome.values.clone();
             spoilt[largest.unwrap()] *= factor;
             assert!(outcome.compare(&spoilt).is_err(), "{}", case.name);

@@ -269,16 +269,24 @@ impl Inputs<'_> {
     fn row_norm(&self, op: &RowNorm) -> Vec<Row> {
         let normed =
             |norm: fn(&[f64], f32) -> Row| Vec::from_iter(self.matrix(op.x).iter().map(|x| norm(x, op.epsilon)));
-        match op.kind {
+        let rows = match op.kind {
             NormKind::Modulated { shift, scale } => {
                 let (x, shift, scale) = (normed(standardised), self.vector(shift), self.vector(scale));
-                tabulate(op.out, |row, col| (1.0 + scale[col]) * x[row][col] + shift[col])
+                tabulate(op.x, |row, col| (1.0 + scale[col]) * x[row][col] + shift[col])
             }
             NormKind::Rms { gain } => {
                 let (x, gain) = (normed(rms_normed), self.vector(gain));
-                tabulate(op.out, |row, col| gain[col] * x[row][col])
+                tabulate(op.x, |row, col| gain[col] * x[row][col])
             }
-        }
+        };
+        // Eight bits are made from BF16 by definition, so that a separate pass gives the same.
+        let in_bf16 = |row: Row| Row::from_iter(row.into_iter().map(|x| half::bf16::from_f64(x).to_f64()));
+        let stored = |row: Row| match op.out.dtype {
+            DType::I8 => in_int8(&in_bf16(row)),
+            DType::F8 => in_e4m3(&in_bf16(row)),
+            _ => row,
+        };
+        rows.into_iter().map(stored).collect()
     }
 
     fn group_norm(&self, op: &GroupNorm) -> Vec<Row> {

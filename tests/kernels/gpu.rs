@@ -4,33 +4,38 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
-use fluxcore::tensor::cuda::{Target, cubins};
-use fluxcore::verify::{Case, Kind, Spacing, cases};
+use fluxcore::tensor::cuda::{Effort, Machine, Selection, Target, cubins};
+use fluxcore::verify::{Case, Kind, Spacing, cases, full_card_cases};
 use serde_json::Value;
 
 fn cases_for(target: Target) -> impl Iterator<Item = Case> {
-    cases().into_iter().filter(move |case| case.runs_on(target, &crate::card_of(target)))
+    let all = cases().into_iter().chain(full_card_cases(1, Effort::Quick));
+    all.filter(move |case| case.runs_on(&crate::card_of(target)))
 }
 
 /// None of the user's settings or records reaches it.
 fn verifier(home: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_fluxcore"));
     let driver = std::env::vars_os().filter(|(name, _)| name == "LD_LIBRARY_PATH");
-    command.arg("verify").env_clear().envs(driver).env("HOME", home);
+    command.arg("verify").env_clear().envs(driver).env("HOME", home).env("FLUXCORE_EFFORT", "quick");
     command
 }
 
-/// Runs every case, and returns the simulator's report of each launch.
-fn verify(target: Target, flags: &[&str]) -> Vec<Value> {
+/// Runs every case, and returns the simulator's report of each launch and how often the host waited for the card.
+fn verify(target: Target, flags: &[&str]) -> (Vec<Value>, usize) {
     let home = tempfile::tempdir().unwrap();
     let (report, mut command) = (home.path().join("report.jsonl"), verifier(home.path()));
-    command.args(flags).env("SIMGPU_REPORT", &report);
+    let calls = home.path().join("calls");
+    command.args(flags).env("SIMGPU_REPORT", &report).env("SIMGPU_CALLS", &calls);
     let output = command.env("SIMGPU_ARCH", target.to_string()).env("SIMGPU_VRAM", "62GB").output().unwrap();
     let [table, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success(), "{target}:\n{table}\n{log}");
-    assert!(table.ends_with(&format!("\n{} passed, 0 failed\n", cases_for(target).count())), "{table}");
-    let launches = std::fs::read_to_string(report).unwrap();
-    launches.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    let is_run = |case: &Case| !(flags.contains(&"--far") && matches!(case.kind, Kind::FullCard { .. }));
+    assert!(table.ends_with(&format!("\n{} passed, 0 failed\n", cases_for(target).filter(is_run).count())), "{table}");
+    let [launches, calls] = [report, calls].map(|file| std::fs::read_to_string(file).unwrap());
+    // A copy that is not asynchronous waits too.
+    let waits = |call: &&str| call.contains("Synchronize") || call.contains("Memcpy") && !call.contains("Async");
+    (launches.lines().map(|line| serde_json::from_str(line).unwrap()).collect(), calls.lines().filter(waits).count())
 }
 
 /// The name of each kernel that computes something, and what ptxas says of it.
@@ -44,10 +49,13 @@ fn ptxas_reports(target: Target) -> Vec<(&'static str, &'static str)> {
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
-fn every_kernel_matches_the_cpu_on_every_target_with_no_bank_conflict_in_a_main_loop() {
-    for target in Target::ALL {
+fn every_kernel_matches_the_cpu_on_every_target_with_few_waits_and_no_bank_conflict_in_a_main_loop() {
+    for target in Target::all() {
         // Seeds choose shapes, and the portable kernels have one source, so one target tries more of them.
-        let launches = verify(target, &["--rounds", if target == Target(89) { "3" } else { "2" }]);
+        let rounds = if target == Target(89) { 3 } else { 2 };
+        let (launches, waits) = verify(target, &["--rounds", &rounds.to_string()]);
+        println!("{target} waits {} times a round", waits / rounds);
+        assert!((100..10_000).contains(&(waits / rounds)), "{target} waits {waits} times in {rounds} rounds");
         let launched = BTreeSet::from_iter(launches.iter().map(|launch| launch["kernel"].as_str().unwrap()));
         assert_eq!(launched, ptxas_reports(target).into_iter().map(|(name, _)| name).collect());
 
@@ -63,7 +71,7 @@ fn every_kernel_matches_the_cpu_on_every_target_with_no_bank_conflict_in_a_main_
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn offsets_past_32_bits_are_right_on_every_target() {
-    for target in Target::ALL {
+    for target in Target::all() {
         verify(target, &["--rounds", "1", "--far"]);
     }
 }
@@ -84,7 +92,7 @@ fn the_tolerances_allow_for_what_real_tensor_cores_drop() {
 #[test]
 #[ignore = "needs a CUDA compiler at build time: run scripts/test"]
 fn no_kernel_spills_or_has_a_stack_and_each_has_a_ragged_case() {
-    for target in Target::ALL {
+    for target in Target::all() {
         let ragged = crate::kernels_of(cases_for(target).filter(|case| case.kind == Kind::Ragged), target);
         let reports = ptxas_reports(target);
         assert_eq!(ragged, reports.iter().map(|(name, _)| name.to_string()).collect());
@@ -105,4 +113,59 @@ fn each_native_kernel_has_a_ragged_case_in_which_every_block_takes_three_tiles()
         let all = BTreeSet::from_iter(native().map(|launch| launch.kernel));
         assert_eq!((all.len(), BTreeSet::from_iter(busy)), (9, all));
     }
+}
+
+#[test]
+fn the_full_card_cases_give_every_sm_several_tiles_of_each_kernel_that_does_a_steps_work() {
+    let native = |name: &str| {
+        let products = ["bf16", "int8", "fp8"].map(|kind| [128, 256].map(|n| format!("linear_{name}_{kind}_128x{n}")));
+        let others = [format!("attention_{name}"), format!("conv_{name}_128x128"), format!("conv_{name}_128x256")];
+        [products.concat(), others.into()].concat()
+    };
+    let portable = [
+        "linear_heads_adjacent_128x128",
+        "linear_heads_adjacent_256x128",
+        "linear_residual_64x128",
+        "linear_residual_96x128",
+        "linear_gated_256x128",
+        "linear_int8_plain_256x128",
+        "linear_fp8_residual_128x128",
+        "qmatmul_q8_0",
+        "attention_128",
+        "conv_tiled_128x128",
+    ];
+    for (name, expected) in
+        [("h100", native("wgmma")), ("b200", native("tcgen05")), ("l40s", portable.map(String::from).into())]
+    {
+        // The shapes follow the number of SMs, and a few keep the inputs small.
+        let card = Selection::new(Machine { multiprocessors: 6, ..Machine::named(name) });
+        let is_needed = |case: &Case| name == "l40s" || case.kind == Kind::FullCard { admits: true };
+        let cases = full_card_cases(6, Effort::Full).into_iter().filter(is_needed);
+        let launches = cases.flat_map(|case| case.variants(&card, 0, Spacing::Near)).flat_map(|variant| {
+            let busy = variant.launches().filter(|launch| launch.tiles.max(launch.blocks()) >= 2 * 6);
+            Vec::from_iter(busy.map(|launch| launch.kernel))
+        });
+        let missing = &BTreeSet::from_iter(expected) - &launches.collect();
+        assert!(missing.is_empty(), "{name}: {missing:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
+fn a_trap_fails_only_the_cases_of_its_own_kernel() {
+    let (home, card) = (tempfile::tempdir().unwrap(), crate::card_of(Target(89)));
+    let mut command = verifier(home.path());
+    let output = command.args(["--rounds", "1", "norm"]).env("SIMGPU_BREAK", "rms_norm:trap").output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    let (mut verdicts, chosen) = (vec![], cases().into_iter().filter(|case| case.name.to_lowercase().contains("norm")));
+    for (case, line) in chosen.zip(table.lines().skip(2)) {
+        let mut kernels = case.variants(&card, 0, Spacing::Near).into_iter().flat_map(|variant| variant.kernels());
+        let traps = kernels.any(|kernel| kernel.contains("rms_norm"));
+        assert!(
+            line.starts_with(&case.name) && line.contains("FAILED") == traps && line.ends_with("ok") != traps,
+            "{table}"
+        );
+        verdicts.push(traps);
+    }
+    assert!(verdicts.windows(2).any(|pair| pair == [true, false]) && output.status.code() == Some(1), "{table}");
 }

@@ -4,18 +4,19 @@
 
 mod cpu;
 mod definitions;
+mod fusion;
 mod gpu;
 mod layers;
 mod plans;
 
 use std::collections::BTreeSet;
 
-use fluxcore::tensor::cuda::{Instruction, Machine, Selection, Target};
+use fluxcore::tensor::cuda::{Machine, Selection, Target};
 use fluxcore::verify::{Case, Spacing};
 
 /// A card of that target, with all its native kernels.
 fn card_of(target: Target) -> Selection {
-    Selection::new(Machine { native: Instruction::of(target), ..Machine::L40S })
+    Selection::new(Machine { capability: target, ..Machine::named("l40s") })
 }
 
 /// The kernels that these cases run on such a card.

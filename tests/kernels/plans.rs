@@ -11,7 +11,7 @@ use fluxcore::flux::transformer::Transformer;
 use fluxcore::flux::vae::Decoder;
 use fluxcore::flux::{Grid, synthetic};
 use fluxcore::graph::adapters::Adapters;
-use fluxcore::graph::{Home, Plan};
+use fluxcore::graph::{AtLoad, Home, Plan};
 use fluxcore::io::Checkpoint;
 use fluxcore::tensor::cuda::{Machine, Selection, Target};
 use fluxcore::tensor::op::{Op, Precision};
@@ -21,14 +21,21 @@ use fluxcore::verify::cases;
 const MEGAPIXEL: Grid = Grid { width: 64, height: 64 };
 
 fn image_graph(tag: Tag, change: impl Fn(Sampling) -> Sampling) -> ImageGraph {
-    image_graph_for(&Selection::new(Machine::L40S), tag, change)
+    image_graph_for(&Selection::new(Machine::named("l40s")), tag, change)
 }
 
 fn image_graph_for(card: &Selection, tag: Tag, change: impl Fn(Sampling) -> Sampling) -> ImageGraph {
     let transformer = Transformer::load(synthetic::outline(tag, Part::Transformer), || unreachable!()).unwrap();
     let decoder = Decoder::load(synthetic::outline(tag, Part::Vae)).unwrap();
     let sampling = Sampling::new(tag.model.kind, tag.model.kind.profile().text_tokens, MEGAPIXEL, 4, 4.0);
-    ImageGraph::new(Backend::Cuda(card.clone()), &transformer, &decoder, &Default::default(), change(sampling))
+    ImageGraph::new(
+        Backend::Cuda(card.clone()),
+        &transformer,
+        &decoder,
+        &Default::default(),
+        change(sampling),
+        &AtLoad::default(),
+    )
 }
 
 fn megapixel_graph(name: &str) -> ImageGraph {
@@ -44,7 +51,7 @@ fn text_graph(tag: Tag, tokens: Tokens) -> TextGraph {
         },
         Family::Flux2 => Text::Flux2(LanguageModel::load(network(Part::TextEncoder)).unwrap().into(), vec![tokens]),
     };
-    TextGraph::new(Backend::Cuda(Selection::new(Machine::L40S)), &text, &Default::default())
+    TextGraph::new(Backend::Cuda(Selection::new(Machine::named("l40s"))), &text, &Default::default())
 }
 
 #[test]
@@ -60,7 +67,7 @@ fn the_cases_run_every_kernel_that_a_real_model_selects_on_any_card() {
         }
         let branches = (tag.model.kind == Kind::KleinBase).then_some(Branches::Batched);
         // Graphs differ only between kinds of card, and launches between all.
-        for kind in [Machine::RTX_4090, Machine::L40S, Machine::H100, Machine::B200].map(Selection::new) {
+        for kind in ["rtx4090", "rtx5090", "l40s", "h100", "b200"].map(Machine::named).map(Selection::new) {
             let images = grids.map(|grid| image_graph_for(&kind, tag, |s| Sampling { grid, branches, ..s }).graph);
             let precisions = [Precision::Int8, Precision::Fp8].into_iter().filter(|_| is_new_model);
             let quantised = |precision| image_graph_for(&kind, tag, |s| Sampling { precision, ..s }).graph;
@@ -69,8 +76,8 @@ fn the_cases_run_every_kernel_that_a_real_model_selects_on_any_card() {
             for graph in images.into_iter().chain(text).chain(precisions.map(quantised)) {
                 let is_alike =
                     |card: Machine| Machine { multiprocessors: card.multiprocessors, ..kind.machine } == card;
-                for (_, machine, _) in Machine::KNOWN.iter().filter(|card| is_alike(card.1)) {
-                    let card = Selection::new(*machine);
+                for (_, machine, _) in Machine::known().filter(|card| is_alike(card.1)) {
+                    let card = Selection::new(machine);
                     selected.extend(graph.all_ops().flat_map(|op| card.kernels(op)));
                 }
             }
@@ -184,11 +191,12 @@ fn a_rank_32_lora_on_every_layer_adds_one_launch_to_each_and_under_2_percent_of_
         let sampling = Sampling::new(tag.model.kind, 512, MEGAPIXEL, 4, 4.0);
         let [plain, adapted] = [Adapters::default(), adapters].map(|adapters| {
             ImageGraph::new(
-                Backend::Cuda(Selection::new(Machine::L40S)),
+                Backend::Cuda(Selection::new(Machine::named("l40s"))),
                 &transformer,
                 &decoder,
                 &adapters.into(),
                 sampling,
+                &AtLoad::default(),
             )
         });
         let extra_flop = adapted.graph.flop(adapted.step) as f64 / plain.graph.flop(plain.step) as f64 - 1.0;
@@ -201,7 +209,7 @@ fn a_rank_32_lora_on_every_layer_adds_one_launch_to_each_and_under_2_percent_of_
 #[test]
 fn a_double_block_is_seven_launches_and_a_single_block_five() {
     let image = megapixel_graph("flux-dev:q8");
-    let selection = Selection::new(Machine::L40S);
+    let selection = Selection::new(Machine::named("l40s"));
     let kernels = image.graph.ops(image.step).iter().flat_map(|op| selection.kernels(op));
     // Three bring the latent and the text in, and three take the step.
     assert_eq!(kernels.filter(|kernel| !kernel.starts_with("expand_")).count(), 19 * 7 + 38 * 5 + 6);

@@ -3,14 +3,13 @@
 use std::ffi::{CStr, c_char};
 
 use super::{CURRENT, Card, Out, export, null_pointer, put, unsupported};
-use crate::arch::{DEFAULT_SHARED_BYTES, Device, MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, REGISTERS_PER_SM};
+use crate::arch::{
+    DEFAULT_SHARED_BYTES, Device, MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, REGISTERS_PER_SM, USUAL_DRIVER,
+};
 use crate::config::{Config, Instruments};
 use crate::driver::Context;
 use crate::error::{Code, Result, ensure};
 use crate::exec::LANES;
-
-/// CUDA 13.0, whose drivers load what both CUDA 12 and CUDA 13 compile.
-const VERSION: i32 = 13000;
 
 /// A `CUcontext`: one more than the device's ordinal, or zero for none.
 type ContextHandle = usize;
@@ -27,8 +26,8 @@ export! {
         Ok(())
     }
 
-    fn cuDriverGetVersion(_, version: Out<i32>) {
-        put(version, || Ok(VERSION))
+    fn cuDriverGetVersion(driver, version: Out<u32>) {
+        put(version, || Ok(driver.cards.first().map_or(USUAL_DRIVER, |card| card.device.driver)))
     }
 
     fn cuGetErrorName(_, code: u32, name: Out<*const c_char>) {
@@ -116,7 +115,7 @@ fn describe(code: u32) -> Result<(&'static CStr, &'static CStr)> {
 }
 
 /// Answers a `CU_DEVICE_ATTRIBUTE_*`. Clocks and bus widths are refused: the simulator has no speed to describe.
-fn device_attribute(&Device { arch, multiprocessors, .. }: &Device, attribute: u32) -> Result<u32> {
+fn device_attribute(&Device { arch, multiprocessors, is_integrated, .. }: &Device, attribute: u32) -> Result<u32> {
     Ok(match attribute {
         1 => MAX_BLOCK_THREADS,                     // MAX_THREADS_PER_BLOCK
         2..=4 => MAX_BLOCK[attribute as usize - 2], // MAX_BLOCK_DIM_*
@@ -125,7 +124,8 @@ fn device_attribute(&Device { arch, multiprocessors, .. }: &Device, attribute: u
         10 => LANES as u32,                         // WARP_SIZE
         12 | 82 => REGISTERS_PER_SM,                // MAX_REGISTERS_PER_BLOCK, _PER_MULTIPROCESSOR
         16 => multiprocessors,                      // MULTIPROCESSOR_COUNT
-        17 | 18 | 115 => 0,                         // KERNEL_EXEC_TIMEOUT, INTEGRATED, MEMORY_POOLS_SUPPORTED
+        17 | 115 | 130 => 0,                        // KERNEL_EXEC_TIMEOUT, MEMORY_POOLS_SUPPORTED, NUMA_CONFIG
+        18 => is_integrated.into(),                 // INTEGRATED
         38 => arch.l2_bytes,                        // L2_CACHE_SIZE
         39 => arch.threads_per_sm,                  // MAX_THREADS_PER_MULTIPROCESSOR
         75 => arch.sm / 10,                         // COMPUTE_CAPABILITY_MAJOR

@@ -2,9 +2,40 @@
 
 use super::{Out, export, null_pointer, put, unsupported};
 use crate::driver::Handle;
+use crate::error::ensure;
 
 /// `CU_MEMHOSTALLOC_WRITECOMBINED`, which changes no result. Locked memory belongs to one context, so none is portable.
 const WRITE_COMBINED: u32 = 0x4;
+
+// `CU_MEMORYTYPE_*`
+const HOST: u32 = 1;
+const DEVICE: u32 = 2;
+
+/// Either half of a `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct End {
+    x_bytes: usize,
+    y: usize,
+    memory_type: u32,
+    host: *mut u8,
+    device: u64,
+    array: usize,
+    pitch: usize,
+}
+
+#[repr(C)]
+struct Copy2D {
+    from: End,
+    to: End,
+    row_bytes: usize,
+    rows: usize,
+}
+
+impl End {
+    fn offset(&self, row: usize) -> usize {
+        (self.y + row) * self.pitch + self.x_bytes
+    }
+}
 
 export! {
     fn cuMemGetInfo_v2(driver, free: Out<u64>, total: Out<u64>) {
@@ -63,6 +94,32 @@ export! {
             // SAFETY: the caller's buffer holds `bytes` bytes, and they are only written.
             context => context.download(unsafe { std::slice::from_raw_parts_mut(to, bytes) }, from, stream),
         }
+    }
+
+    fn cuMemcpy2DAsync_v2(driver, copy: Option<&Copy2D>, stream: Handle) {
+        let (context, &Copy2D { ref from, ref to, row_bytes, rows }) = (driver.current()?, copy.ok_or_else(null_pointer)?);
+        for End { pitch, x_bytes, memory_type, host, .. } in [from, to] {
+            ensure!((x_bytes + row_bytes..=i32::MAX as usize).contains(pitch), InvalidValue, "rows of {row_bytes} bytes cannot have a pitch of {pitch}");
+            ensure!(*memory_type != HOST || !host.is_null(), InvalidValue, "a pointer is null");
+        }
+        for row in 0..rows {
+            let (source, target) = (from.offset(row), to.offset(row));
+            // SAFETY: the caller's buffer holds every row, and one that is copied into is only written.
+            unsafe {
+                match (from.memory_type, to.memory_type) {
+                    (HOST, DEVICE) => {
+                        let bytes = std::slice::from_raw_parts(from.host.add(source), row_bytes);
+                        context.upload(to.device + target as u64, bytes, stream)?
+                    }
+                    (DEVICE, HOST) => {
+                        let bytes = std::slice::from_raw_parts_mut(to.host.add(target), row_bytes);
+                        context.download(bytes, from.device + source as u64, stream)?
+                    }
+                    (from, to) => return unsupported(format!("a strided copy from memory type {from} to {to}")),
+                }
+            }
+        }
+        Ok(())
     }
 
     fn cuMemcpyDtoDAsync_v2(driver, to: u64, from: u64, bytes: usize, stream: Handle) {

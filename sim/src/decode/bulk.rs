@@ -40,7 +40,7 @@ impl<'a> Decoder<'a> {
             if space == Space::Cluster { self.trailing_operand("multicast::cluster", Type::B16)? } else { None };
         let group = if rank.is_some() { self.take_any(&["cta_group::1", "cta_group::2"]) } else { None };
         if group.is_some() {
-            self.require_specific(&[100])?;
+            self.require_family(&[100])?;
         }
         let paired = group == Some("cta_group::2");
         let mbarrier = self.current.operands.pop().ok_or("the operands are missing")?;

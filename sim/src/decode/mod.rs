@@ -304,6 +304,13 @@ impl<'a> Decoder<'a> {
         Err(format!("this needs {}, and the target is {target}", names.join(" or ")))
     }
 
+    /// The same, for an instruction that the `f` variant has too.
+    fn require_family(&self, sms: &[u32]) -> Decoded {
+        let target = self.module.target;
+        let is_of_family = target.features != Features::Portable && sms.contains(&(target.sm / 10 * 10));
+        if is_of_family { Ok(()) } else { self.require_specific(sms) }
+    }
+
     /// Rejects the instruction if the module's target is older than `sm`, as ptxas would.
     fn require(&self, sm: u32) -> Decoded {
         let target = self.module.target;

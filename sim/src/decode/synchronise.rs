@@ -40,7 +40,7 @@ impl Decoder<'_> {
     }
 
     pub(super) fn set_register_count(&mut self) -> Decoded {
-        self.require_specific(&[90, 100, 120])?;
+        self.require_family(&[90, 100, 120])?;
         self.whole_warp()?;
         self.expect_type(&[Type::U32])?;
         let increases = self.expect(&["inc", "dec"])? == "inc";

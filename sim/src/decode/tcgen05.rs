@@ -8,7 +8,7 @@ use crate::ptx::{Operand, Space, Type};
 
 impl<'a> Decoder<'a> {
     pub(super) fn tcgen05(&mut self) -> Decoded {
-        self.require_specific(&[100])?;
+        self.require_family(&[100])?;
         // They stop the compiler from moving instructions, which nothing here does.
         if self.take_any(&["fence::before_thread_sync", "fence::after_thread_sync"]).is_some() {
             return Ok(());
@@ -66,7 +66,7 @@ impl<'a> Decoder<'a> {
         let kind = match self.expect(&["kind::f16", "kind::f8f6f4", "kind::i8"])? {
             "kind::f16" => Kind::F16,
             "kind::f8f6f4" => Kind::F8,
-            _ => Kind::I8,
+            _ => self.require_specific(&[100]).map(|()| Kind::I8)?,
         };
         let mut disabled = Vec::new();
         if let Some(Operand::Vector(_)) = self.current.operands.get(4) {

@@ -97,7 +97,7 @@ impl Context {
 
     /// `cuTensorMapEncodeTiled`. Like a real driver, it does not look at the memory that the map describes.
     pub fn encode_tensor_map(&self, tensor: &TiledTensor) -> Result<[u8; MAP_BYTES]> {
-        tensor.encode(self.device.arch)
+        tensor.encode(&self.device)
     }
 
     /// Whether a handle names something in this context.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::shared::{GRANULE, Swizzle};
-use crate::arch::Arch;
+use crate::arch::{Arch, Device};
 use crate::error::{Result, ensure};
 
 pub const MAX_RANK: usize = 5;
@@ -33,7 +33,7 @@ pub struct TiledTensor {
 }
 
 impl TiledTensor {
-    pub(crate) fn encode(&self, arch: &Arch) -> Result<[u8; MAP_BYTES]> {
+    pub(crate) fn encode(&self, &Device { arch, driver, .. }: &Device) -> Result<[u8; MAP_BYTES]> {
         ensure!(arch.sm >= 90, NotSupported, "tensor maps need sm_90 or later, and the card is {arch}");
         let element_bytes = self.element_bytes()?;
         self.check_arguments(element_bytes, arch)?;
@@ -41,7 +41,13 @@ impl TiledTensor {
 
         // Four words of header, then two for each dimension.
         let mut words = [0; MAP_BYTES / 8];
-        let flags = self.sizes.len() as u64 | if arch.sm >= 100 { OVERREACH } else { 0 };
+        let reach: u64 = self.sizes[1..]
+            .iter()
+            .zip(&self.strides)
+            .map(|(size, stride)| (size - 1).saturating_mul(*stride))
+            .fold(self.sizes[0] * element_bytes, u64::saturating_add);
+        let may_overreach = arch.sm >= 100 && (driver <= 13_010 || reach >= OVERREACH_BYTES);
+        let flags = self.sizes.len() as u64 | if may_overreach { OVERREACH } else { 0 };
         words[..4].copy_from_slice(&[MAGIC, flags, self.address, self.swizzle.into()]);
         let strides = [element_bytes].into_iter().chain(self.strides.iter().copied());
         for (axis, stride) in strides.enumerate() {

@@ -1,11 +1,13 @@
 //! `fluxcore bench render`: times whole renders, stage by stage.
 
+use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::ops::ControlFlow;
 use std::time::Instant;
 
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 
 use super::summarise;
 use crate::cli::args::BenchRenderArgs;
@@ -13,7 +15,9 @@ use crate::cli::{console, process, pull};
 use crate::engine::plan::RenderPlan;
 use crate::flux::demo;
 use crate::tensor::{ByteSize, cuda};
-use crate::{Engine, Error, ErrorKind, ImageFormat, Parameters, Progress, Request, Result, Stage};
+use crate::{Engine, Error, ErrorKind, ImageFormat, Parameters, Precision, Progress, Request, Result, Stage, Switch};
+
+const MOST_REPEATS: usize = 1000;
 
 #[derive(Serialize)]
 struct Report {
@@ -24,12 +28,18 @@ struct Report {
     text_encoder_device: String,
     /// The driver is the simulator, so no time here says anything about a GPU.
     simulated: bool,
+    /// As an image records them.
+    tensor_cores: BTreeMap<&'static str, &'static str>,
     cpu_threads: usize,
     width: u32,
     height: u32,
     steps: u32,
     warmup: usize,
     repeats: usize,
+    /// Whether every render had the pixels of the first, if there were several.
+    repeats_agree: Option<bool>,
+    /// Between the final latents of these kernels and of `mma.sync`, over the length of the latter.
+    portable_distance: Option<f64>,
     /// From the start of `main` until the first image was written.
     first_image_seconds: f64,
     stages: Vec<Timing>,
@@ -87,6 +97,16 @@ struct Sample {
     free_vram: Vec<ByteSize>,
     workload: Workload,
     parameters: Parameters,
+    /// Of the pixels.
+    digest: [u8; 32],
+    /// Only the first render keeps it.
+    latent: Vec<f32>,
+}
+
+impl Sample {
+    fn seconds(&self, wanted: Stage) -> impl Iterator<Item = f64> {
+        self.stages.iter().filter(move |(stage, _)| *stage == wanted).map(|(_, time)| *time)
+    }
 }
 
 pub fn render(args: BenchRenderArgs) -> Result<()> {
@@ -95,22 +115,41 @@ pub fn render(args: BenchRenderArgs) -> Result<()> {
     request.seed = request.seed.or(Some(0));
     // Weights are reused, as a server would reuse them, but each render is to encode its prompt.
     options.memory.prompt_cache = ByteSize(0);
+    if args.against_portable && request.precision == Precision::Fp8 {
+        let cause = "--against-portable: a card with native kernels has no others for FP8";
+        return Err(Error::request(cause).and("Use --precision exact or int8"));
+    }
     let engine = Engine::new(options.clone());
     if !args.synthetic {
         pull::download(&options, &engine.missing(&request)?.1)?;
     }
 
     let (warmup, repeats) = (args.warmup as usize, args.repeats as usize);
-    let mut samples = Vec::new();
-    for run in 0..warmup + repeats {
+    let (mut samples, mut timed_seconds) = (Vec::new(), 0.0);
+    for run in 0..warmup + MOST_REPEATS {
+        if run >= warmup + repeats && timed_seconds >= f64::from(args.min_seconds) {
+            break;
+        }
         let sample = measure(&engine, &request, args.synthetic, run == 0)?;
         let kind = if run < warmup { "warm-up" } else { "timed" };
-        log::info!("render {} of {} ({kind}): {:.3} s", run + 1, warmup + repeats, sample.total);
+        log::info!("render {} ({kind}): {:.3} s", run + 1, sample.total);
+        timed_seconds += sample.seconds(Stage::Denoise).filter(|_| run >= warmup).sum::<f64>();
         samples.push(sample);
     }
 
-    let report = Report::new(&samples, warmup, args.synthetic);
+    let mut report = Report::new(&samples, warmup, args.synthetic);
+    if args.against_portable {
+        drop(engine);
+        (options.kernels.native, options.memory.renders_once) = (Switch::Off, true);
+        let portable = measure(&Engine::new(options), &request, args.synthetic, true)?;
+        report.portable_distance = Some(distance(&samples[0].latent, &portable.latent));
+    }
     if args.json { console::print_json(&report) } else { console::print(report.table().trim_end()) }
+}
+
+fn distance(values: &[f32], reference: &[f32]) -> f64 {
+    let length = |values: &mut dyn Iterator<Item = f32>| values.map(|x| f64::from(x).powi(2)).sum::<f64>().sqrt();
+    length(&mut values.iter().zip(reference).map(|(x, y)| x - y)) / length(&mut reference.iter().copied())
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {
@@ -151,22 +190,18 @@ fn measure(engine: &Engine, request: &Request, synthetic: bool, is_first: bool) 
         peak: plan.peak().into(),
         streamed: plan.streamed().into(),
     };
+    let latent = if is_first { images.latent()? } else { vec![] };
     drop(images);
-    Ok(Sample { stages, write, total, finished_at, free_vram, workload, parameters: image.parameters().clone() })
+    let (parameters, digest) = (image.parameters().clone(), Sha256::digest(image.rgb()).into());
+    Ok(Sample { stages, write, total, finished_at, free_vram, workload, parameters, digest, latent })
 }
 
 impl Report {
     fn new(samples: &[Sample], warmup: usize, synthetic: bool) -> Self {
         let (first, timed) = (&samples[0], &samples[warmup..]);
-        let Parameters { version, model, device, text_encoder_device, width, height, steps, .. } =
+        let Parameters { version, model, device, text_encoder_device, width, height, steps, tensor_cores, .. } =
             first.parameters.clone();
-        let seconds = |wanted: Stage| {
-            timed
-                .iter()
-                .flat_map(|sample| &sample.stages)
-                .filter(move |(stage, _)| *stage == wanted)
-                .map(|(_, time)| *time)
-        };
+        let seconds = |wanted: Stage| timed.iter().flat_map(move |sample| sample.seconds(wanted));
         let flop = |stage| match stage {
             Stage::Encode => Some(first.workload.encode_flop),
             Stage::Denoise => first.workload.step_flop.map(|flop| flop * first.workload.steps as u64),
@@ -185,6 +220,9 @@ impl Report {
             simulated: cuda::is_simulator(&device),
             cpu_threads: rayon::current_num_threads(),
             repeats: timed.len(),
+            repeats_agree: (samples.len() > 1).then(|| samples.iter().all(|sample| sample.digest == first.digest)),
+            portable_distance: None,
+            tensor_cores,
             first_image_seconds: first.finished_at,
             stages: stages.collect(),
             step: Timing::new(
@@ -226,14 +264,26 @@ impl Report {
             let rate = timing.tflop_per_second.map(|rate| format!("{rate:.3}")).unwrap_or_default();
             line(format_args!("{name:<14}{seconds:>10.4}{min_seconds:>10.4}{max_seconds:>10.4}{rate:>10}"));
         }
-        line(format_args!("\n{:<32}{:.3} s", "process start to first image", self.first_image_seconds));
+        line(format_args!("\n{:<34}{:.3} s", "process start to first image", self.first_image_seconds));
         for (name, bytes) in [
             ("peak weights and workspace", Some(self.peak_bytes)),
             ("streamed each step", Some(self.streamed_bytes)),
             ("peak VRAM past the context", self.vram_peak_bytes),
             ("peak host memory", self.host_peak_bytes),
         ] {
-            bytes.and_then(|bytes| line(format_args!("{name:<32}{}", ByteSize(bytes))));
+            bytes.and_then(|bytes| line(format_args!("{name:<34}{}", ByteSize(bytes))));
+        }
+        let cores =
+            Vec::from_iter(self.tensor_cores.iter().map(|(work, instruction)| format!("{work} by {instruction}")));
+        for (name, finding) in [
+            ("tensor cores", (!cores.is_empty()).then(|| cores.join(", "))),
+            (
+                "every render has the same pixels",
+                self.repeats_agree.map(|agree| if agree { "yes" } else { "NO" }.into()),
+            ),
+            ("latent's distance from mma.sync", self.portable_distance.map(|share| format!("{:.3}%", 100.0 * share))),
+        ] {
+            finding.and_then(|finding| line(format_args!("{name:<34}{finding}")));
         }
         text
     }
@@ -242,6 +292,11 @@ impl Report {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_distance_is_relative_to_the_length_of_the_reference() {
+        assert_eq!(distance(&[3.0, 5.0], &[3.0, 4.0]), 0.2);
+    }
 
     #[test]
     fn a_timing_is_the_median_and_its_rate_follows() {

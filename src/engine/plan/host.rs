@@ -33,14 +33,21 @@ impl Planner<'_> {
     fn place_encoder(self, plan: &mut RenderPlan, room: &mut usize) -> String {
         let bytes = plan.text_plan.total(Home::Disk);
         let parking = match self.options.keep_encoder_in_ram {
-            _ if plan.is_text_lasting => return "the text encoder stays resident: --eager asks for it".into(),
+            _ if plan.is_text_lasting => {
+                let reason = if self.options.eager { "--eager asks for it" } else { "there is room" };
+                return format!("the text encoder stays resident: {reason}");
+            }
             Switch::Off => Err("--keep-te-ram is off".into()),
             Switch::Auto if !self.room.has_encoded => Err("it has not been used twice".into()),
             _ if bytes > *room => Err(format!("only {} of RAM is to spare", size(*room))),
             Switch::On => Ok("--keep-te-ram is on"),
             Switch::Auto => Ok("it is being used again"),
         };
-        let not_eager = if self.options.eager { ", since --eager does not fit beside the transformer," } else { "" };
+        let not_eager = match self.wants_resident_encoder() {
+            true if self.options.eager => ", since --eager does not fit beside the transformer,",
+            true => ", since it does not fit beside the transformer,",
+            false => "",
+        };
         match parking {
             Ok(reason) => {
                 *room = plan.text_plan.park(plan.text.encode, *room);
@@ -55,7 +62,8 @@ impl Planner<'_> {
     /// Files that do not fit would only push each other out of the cache. The transformer has the first claim.
     fn choose_reading(self, plan: &mut RenderPlan) -> Option<String> {
         let parked = plan.text_plan.total(Home::Host) + plan.image_plan.total(Home::Host);
-        let spare = (self.room.ram.available as usize).saturating_sub(parked);
+        let on_card = if self.room.is_integrated { plan.peak() } else { 0 };
+        let spare = (self.room.ram.available as usize).saturating_sub(parked + on_card);
         let (text, image) = (all_bytes(&plan.text_plan), all_bytes(&plan.image_plan));
         plan.direct = match self.options.page_cache {
             Switch::Auto => [text + if image > spare { 0 } else { image } > spare, image > spare],
@@ -88,19 +96,24 @@ impl Planner<'_> {
         };
         let mut lines = vec![format!("the transformer keeps {resident} resident{streaming}: {reason}")];
 
-        if plan.sampling.widens || self.has_much_to_widen(&plan.image_plan, image) {
+        let [at_load, at_each_use] = plan.conversions;
+        if at_load + at_each_use > 0 {
             let how = match self.sampling.precision {
                 Precision::Exact => "widened to BF16",
                 Precision::Int8 => "quantised to INT8",
                 Precision::Fp8 => "quantised to FP8",
             };
-            let (when, reason) = match (plan.sampling.widens, self.options.widen_fp8) {
-                (true, Switch::On) => ("at load", "--flux2-fp8-cache is on"),
-                (true, _) => ("at load", "there is room"),
-                (false, Switch::Off) => ("for each use", "--flux2-fp8-cache is off"),
-                (false, _) => ("for each use", reason),
+            let (when, reason) = match (at_load, at_each_use, self.options.widen_fp8) {
+                (0, _, Switch::Off) => ("for each use".into(), "--flux2-fp8-cache is off"),
+                (0, ..) => ("for each use".into(), reason),
+                (_, 0, Switch::On) => ("at load".into(), "--flux2-fp8-cache is on"),
+                (_, 0, _) => ("at load".into(), "there is room"),
+                _ => (format!("at load for {at_load} matrices, and for each use for {at_each_use}"), reason),
             };
             lines.push(format!("its weights are {how} {when}: {reason}"));
+        }
+        if plan.keeps_workspaces {
+            lines.push("the workspaces and CUDA graphs stay for the next request: there is room".into());
         }
         if self.options.keep_transformer == Switch::Off {
             lines.push("it is dropped after this render: --flux-keep-transformer is off".into());

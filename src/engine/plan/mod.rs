@@ -1,8 +1,10 @@
 //! Fits a render into the memory at hand. It touches no device and reads no weights.
 //!
-//! It gives things up in order of their cost: widened FP8, a resident encoder, the weights that are used once for each
-//! request, batched guidance, resident blocks, and last a whole decode, which alone changes the image.
+//! It gives things up in order of their cost: weights that are converted at load, workspaces that are kept for the next
+//! request, a resident encoder, the weights that are used once for each request, batched guidance, resident blocks, and
+//! last a whole decode, which alone changes the image.
 
+mod conversion;
 mod host;
 mod report;
 mod room;
@@ -15,7 +17,7 @@ use super::lora::Bound;
 use super::{MemoryOptions, Model};
 use crate::flux::pipeline::{Branches, ImageGraph, PictureGraph, Sampling, TextGraph};
 use crate::flux::{Grid, TOKEN_PIXELS};
-use crate::graph::{Graph, Home, Plan};
+use crate::graph::{AtLoad, Graph, Home, Plan};
 use crate::tensor::op::Op;
 use crate::tensor::{Backend, ByteSize};
 use crate::{Error, ErrorKind, Precision, Switch};
@@ -30,6 +32,8 @@ pub struct RenderPlan {
     pub sampling: Sampling,
     pub image: ImageGraph,
     pub image_plan: Plan,
+    /// How many of a step's weights are converted at load, and how many could be but are converted at each use.
+    conversions: [usize; 2],
     pub text: TextGraph,
     pub text_plan: Plan,
     /// They share their weights, which stay, and run one at a time.
@@ -38,6 +42,10 @@ pub struct RenderPlan {
     shares_device: bool,
     /// Whether its resident weights stay after the encode.
     is_text_lasting: bool,
+    /// Whether the text's and the image's programs fit together, so that both can stay for the next request.
+    pub keeps_workspaces: bool,
+    /// Whether an encoder runs at all.
+    pub encodes: bool,
     /// The image's bundles that are on the device while the prompt is encoded, and what they take.
     pub early: Vec<usize>,
     early_bytes: usize,
@@ -66,7 +74,15 @@ impl RenderPlan {
     }
 
     fn lasting_text_bytes(&self) -> usize {
-        if self.shares_device && self.is_text_lasting { self.text_plan.resident_charge() } else { 0 }
+        match self.shares_device {
+            true if self.keeps_workspaces => self.text_peak(),
+            true if self.is_text_lasting => self.text_plan.resident_charge(),
+            _ => 0,
+        }
+    }
+
+    pub fn keeps_text_workspace(&self) -> bool {
+        self.keeps_workspaces && self.shares_device
     }
 
     pub fn lasting_text(&self) -> Vec<usize> {
@@ -106,6 +122,7 @@ struct Candidate {
     sampling: Sampling,
     image: ImageGraph,
     plan: Plan,
+    at_load: AtLoad,
 }
 
 impl Candidate {
@@ -137,15 +154,20 @@ impl Planner<'_> {
         let limit = self.room.vram.unwrap_or(usize::MAX).saturating_sub(picture_weights);
 
         let may_be_eager =
-            is_text_on_gpu && self.options.eager && text_plan.resident_charge() + picture_workspace <= limit;
-        let eager = may_be_eager.then(|| self.beside_encoder(&text_plan, limit)).flatten();
+            is_text_on_gpu && self.wants_resident_encoder() && text_plan.resident_charge() + picture_workspace <= limit;
+        let eager = may_be_eager.then(|| self.beside_encoder(&text_plan, picture_workspace, limit)).flatten();
         let is_text_lasting = eager.is_some() || !is_text_on_gpu;
         if !is_text_lasting {
             // Each weight is used once, so to stream it costs nothing, and the encoder starts with the first.
             text_plan.stream_all(text.encode);
         }
         let text_peak = if shares_device { text_plan.peak() } else { 0 };
-        let Candidate { sampling, image, plan: image_plan } = eager.unwrap_or_else(|| self.best(limit, text_peak));
+        let chosen = eager.unwrap_or_else(|| self.best(limit, self.encoding(text_peak, picture_workspace)));
+        let conversions = [chosen.at_load.len(), self.conversions(&chosen).len()];
+        let Candidate { sampling, image, plan: image_plan, .. } = chosen;
+        let together = text_peak + picture_workspace + image_plan.peak();
+        let keeps_workspaces = self.options.expects_more() && self.room.vram.is_some() && together <= limit;
+        let encodes = !(self.room.is_encoded && self.room.has_latents);
 
         let (early, early_bytes) = Default::default();
         let (direct, decisions, refusal) = Default::default();
@@ -153,11 +175,14 @@ impl Planner<'_> {
             sampling,
             image,
             image_plan,
+            conversions,
             text,
             text_plan,
             pictures,
             shares_device,
             is_text_lasting,
+            keeps_workspaces,
+            encodes,
             early,
             early_bytes,
             direct,
@@ -165,10 +190,11 @@ impl Planner<'_> {
             refusal,
         };
         // With everything cached no encoder runs, and a CPU maps the weights of all.
-        let beside = self.room.vram.filter(|_| !(self.room.is_encoded && self.room.has_latents));
+        let beside = self.room.vram.filter(|_| encodes);
         let (early, early_bytes) =
             plan.image_plan.resident_within(beside.unwrap_or(usize::MAX).saturating_sub(plan.encode_peak()));
-        (plan.early, plan.early_bytes) = (early, beside.map_or(0, |_| early_bytes));
+        plan.early = early;
+        plan.early_bytes = if keeps_workspaces { plan.image_plan.peak() } else { beside.map_or(0, |_| early_bytes) };
         if self.room.is_encoded {
             plan.decisions.push("the text encoder is skipped: the prompt is cached".into());
         }
@@ -177,6 +203,16 @@ impl Planner<'_> {
             self.spend_ram(&mut plan);
         }
         plan
+    }
+
+    /// Every new prompt needs it. But `--offload` is for those who want VRAM left free.
+    fn wants_resident_encoder(self) -> bool {
+        self.options.eager || self.options.expects_more() && self.options.offload != Switch::On
+    }
+
+    /// What the encoders need beside the transformer. Where the text's workspace stays, a picture's comes on top.
+    fn encoding(self, text: usize, picture_workspace: usize) -> usize {
+        text + if self.options.expects_more() { picture_workspace } else { 0 }
     }
 
     fn picture_plans(self) -> Vec<(PictureGraph, Plan)> {
@@ -188,18 +224,19 @@ impl Planner<'_> {
 
     /// The least VRAM that gives the same image as any more would.
     pub fn least_without_tiles(self) -> usize {
-        let room = Room { vram: Some(0), vram_source: String::new(), ..*self.room };
+        let room = Room { vram: Some(0), ..self.room.clone() };
         let least = Planner { room: &room, ..self }.plan();
-        (least.lasting_bytes() + self.fit(self.sampling, 0).plan.peak()).max(least.encode_peak())
+        (least.lasting_bytes() + self.fit(self.sampling, &AtLoad::default(), 0).plan.peak()).max(least.encode_peak())
     }
 
-    fn candidate(self, sampling: Sampling, limit: usize) -> Candidate {
+    fn candidate(self, sampling: Sampling, at_load: &AtLoad, limit: usize) -> Candidate {
         let image = ImageGraph::new(
             self.backends[1].clone(),
             &self.model.transformer,
             &self.model.decoder,
             &self.adapters.image,
             sampling,
+            at_load,
         );
         let mut plan = Plan::new(&image.graph);
         let offload = if self.room.vram.is_some() { self.options.offload } else { Switch::Off };
@@ -209,68 +246,49 @@ impl Planner<'_> {
         }
         plan.stream_to_fit(image.prepare, limit);
         if plan.streams(image.prepare) && sampling.windows() > 1 && sampling.window < STREAMING_WINDOW {
-            return self.candidate(Sampling { window: STREAMING_WINDOW, ..sampling }, limit);
+            return self.candidate(Sampling { window: STREAMING_WINDOW, ..sampling }, at_load, limit);
         }
-        if offload == Switch::Auto && !sampling.widens {
+        if offload == Switch::Auto && at_load.is_empty() {
             plan.stream_to_fit(image.step, limit);
         }
-        Candidate { sampling, image, plan }
+        Candidate { sampling, image, plan, at_load: at_load.clone() }
     }
 
     /// With guidance in two passes if only that fits, or if it leaves so much more room that less is copied.
-    fn fit(self, sampling: Sampling, limit: usize) -> Candidate {
-        let batched = self.candidate(sampling, limit);
+    fn fit(self, sampling: Sampling, at_load: &AtLoad, limit: usize) -> Candidate {
+        let batched = self.candidate(sampling, at_load, limit);
         if sampling.branches.is_none() || batched.plan.peak() <= limit && batched.streamed() == 0 {
             return batched;
         }
-        let sequential = self.candidate(Sampling { branches: Some(Branches::Sequential), ..sampling }, limit);
+        let sequential = self.candidate(Sampling { branches: Some(Branches::Sequential), ..sampling }, at_load, limit);
         let cost = |candidate: &Candidate| (candidate.plan.peak().max(limit), candidate.streamed());
         if cost(&sequential) < cost(&batched) { sequential } else { batched }
     }
 
     /// The first that fits, or else the smallest.
     fn best(self, limit: usize, encode_peak: usize) -> Candidate {
-        let mut best = self.fit(self.sampling, limit);
-        if self.would_widen(&best.plan, &best.image) {
-            let widened = self.fit(Sampling { widens: true, ..self.sampling }, limit);
-            // It is not worth losing anything else for, or evicting weights for each new prompt.
-            let is_free = widened.plan.peak().max(widened.plan.resident_charge() + encode_peak) <= limit
-                && widened.sampling.branches == best.sampling.branches
-                && !widened.plan.streams(widened.image.prepare);
-            // But quantising weights at each use would spend much of what 8 bits gain.
-            let is_needed = self.sampling.precision != Precision::Exact && widened.plan.peak() <= limit;
-            if is_free || is_needed || self.options.widen_fp8 == Switch::On {
-                best = widened;
-            }
-        }
+        let mut best = self.with_conversions(limit, encode_peak);
         let Grid { width, height } = self.sampling.grid;
         for side in TILES.into_iter().filter(|&side| side < width.max(height)) {
             if best.plan.peak() > limit {
                 let tile = Some(Grid { width: width.min(side), height: height.min(side) });
-                let tiled = self.fit(Sampling { tile, widens: best.sampling.widens, ..self.sampling }, limit);
+                let tiled = self.fit(Sampling { tile, ..self.sampling }, &best.at_load, limit);
                 best = if tiled.plan.peak() < best.plan.peak() { tiled } else { best };
             }
         }
         best
     }
 
-    /// A few stray matrices in a GGUF file are not worth a second plan.
-    fn has_much_to_widen(self, plan: &Plan, image: &ImageGraph) -> bool {
-        let all: usize = [Home::Device, Home::Host, Home::Disk].map(|home| plan.bytes(image.step, home)).iter().sum();
-        self.sampling.precision != Precision::Exact || plan.widenable_bytes(image.step) > all / 20
-    }
-
-    fn would_widen(self, plan: &Plan, image: &ImageGraph) -> bool {
-        let is_allowed = self.options.widen_fp8 != Switch::Off && self.options.offload != Switch::On;
-        self.room.vram.is_some() && is_allowed && self.has_much_to_widen(plan, image)
-    }
-
     /// With the encoder resident throughout, if that costs the image nothing that `--offload` does not ask for.
-    fn beside_encoder(self, text: &Plan, limit: usize) -> Option<Candidate> {
-        let best = self.best(limit.checked_sub(text.resident_charge())?, text.peak() - text.resident_charge());
+    fn beside_encoder(self, text: &Plan, picture_workspace: usize, limit: usize) -> Option<Candidate> {
+        let encoding = self.encoding(text.peak() - text.resident_charge(), picture_workspace);
+        let best = self.best(limit.checked_sub(text.resident_charge())?, encoding);
         let fits = (text.resident_charge() + best.plan.peak()).max(text.peak() + best.plan.resident_charge()) <= limit;
         let is_whole = best.sampling.tile.is_none() && (self.options.offload == Switch::On || best.streamed() == 0);
-        (fits && is_whole).then_some(best)
+        // In 8 bits the room is better spent on weights that are quantised once.
+        let is_quantising = self.sampling.precision != Precision::Exact && self.may_convert();
+        let is_too_dear = is_quantising && !self.options.eager && !self.conversions(&best).is_empty();
+        (fits && is_whole && !is_too_dear).then_some(best)
     }
 
     fn refusal(self, plan: &RenderPlan, limit: usize) -> Error {
@@ -280,7 +298,7 @@ impl Planner<'_> {
             ("to encode its pictures", "Use smaller ones, or a smaller canvas for --image".into())
         } else if plan.image_plan.peak() <= limit {
             ("even when its text encoder streams", "Use --device-text-encoders cpu".into())
-        } else if plan.sampling.widens {
+        } else if plan.conversions[0] > 0 {
             ("with its weights converted at load", "Leave --flux2-fp8-cache at auto".into())
         } else if self.options.offload == Switch::Off {
             ("when nothing streams", "Leave out --no-offload".into())

@@ -12,6 +12,8 @@ use crate::tensor::op::Op;
 #[derive(Serialize)]
 pub struct PlanReport {
     pub model: String,
+    /// The GPU at hand, if the plan is for that.
+    pub device: Option<String>,
     pub width: u32,
     pub height: u32,
     pub steps: u32,
@@ -52,6 +54,8 @@ pub struct Launches {
     pub bytes: usize,
     /// The rows, columns and depth of a linear layer.
     pub product: Option<[usize; 3]>,
+    /// The largest power of two, up to 256, that divides the address and the pitch of each of its factors.
+    pub alignment: Option<usize>,
 }
 
 impl Launches {
@@ -61,7 +65,16 @@ impl Launches {
             let (blocks, issued_flop) = (launch.blocks(), launch.issued_flop);
             let product = op.as_linear().map(|layer| [op.rows(), layer.weight_rows(), layer.x.depth()]);
             let (kernel, fill) = (launch.kernel, selection.machine.fill(launch.tiles));
-            let new = Self { kernel, count: 0, blocks, fill, issued_flop, bytes: op.bytes(), product };
+            let new = Self {
+                kernel,
+                count: 0,
+                blocks,
+                fill,
+                issued_flop,
+                bytes: op.bytes(),
+                product,
+                alignment: alignment(op),
+            };
             match kinds.iter_mut().find(|(known, _)| *known == new) {
                 Some((_, count)) => *count += 1,
                 None => kinds.push((new, 1)),
@@ -69,6 +82,13 @@ impl Launches {
         }
         kinds.into_iter().map(|(kind, count)| Self { count, ..kind }).collect()
     }
+}
+
+/// Every buffer starts on a multiple of 256.
+fn alignment(op: &Op) -> Option<usize> {
+    let layers = op.parts().iter().filter_map(Op::as_linear);
+    let factors = layers.flat_map(|layer| layer.weights.iter().map(|weight| weight.values).chain([layer.x]));
+    factors.map(|view| 1 << (view.offset | view.pitch | 256).trailing_zeros()).min()
 }
 
 impl PlanReport {
@@ -86,6 +106,7 @@ impl PlanReport {
         let staging = Reader::STAGING_BYTES * (1 + usize::from(plan.shares_device) + plan.pictures.len().min(1));
         Self {
             model: parameters.model.clone(),
+            device: None,
             width: parameters.width,
             height: parameters.height,
             steps: parameters.steps,

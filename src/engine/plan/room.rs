@@ -1,35 +1,66 @@
 //! The memory that a plan may spend.
 
+use std::collections::HashSet;
+
 use super::super::MemoryOptions;
 use super::super::kept::Kept;
 use crate::Result;
 use crate::io::Ram;
+use crate::tensor::cuda::MemoryKind;
 use crate::tensor::{ByteSize, Device};
 
 /// What a context and our kernels are taken to cost, on a card that is not at hand.
 const CONTEXT_BYTES: u64 = 500_000_000;
 
+/// The driver's own use of memory drifts by less than this. A plan that followed it would move weights for nothing.
+const DRIFT_BYTES: usize = 32 << 20;
+
+#[derive(Clone)]
 pub struct Room {
     /// For weights and workspace. `None` on a CPU, which pages.
     pub vram: Option<usize>,
     /// Where that figure comes from, as a clause.
     pub vram_source: String,
     pub ram: Ram,
+    /// The card's memory is that RAM.
+    pub is_integrated: bool,
     /// The prompt is cached.
     pub is_encoded: bool,
     /// So is every picture.
     pub has_latents: bool,
     /// The last render had the same text encoder.
     pub has_encoded: bool,
+    /// The identities of the weights that are on the card already, converted.
+    pub converted: HashSet<usize>,
 }
 
 impl Room {
-    /// What is free now, and what the engine itself could free.
-    pub(in crate::engine) fn on(device: &dyn Device, options: &MemoryOptions, kept: &Kept) -> Result<Self> {
+    /// What is free now.
+    pub fn on(device: &dyn Device, ram: Ram, options: &MemoryOptions) -> Result<Self> {
+        Self::with_more(0, device, ram, options)
+    }
+
+    /// The same, and what the engine itself could free.
+    pub(in crate::engine) fn after(kept: &Kept, device: &dyn Device, options: &MemoryOptions) -> Result<Self> {
         let ((held_vram, held_ram), mut ram) = (kept.held(), Ram::now());
         ram.available += held_ram as u64;
-        let free = device.free_memory()?.map(|free| free + held_vram.into());
-        Ok(Self::new(free, device.name(), ram, options))
+        let room = Self::with_more(held_vram as u64, device, ram, options)?;
+        let steady = room.vram.zip(kept.budget).filter(|(now, before)| now.abs_diff(*before) < DRIFT_BYTES);
+        let vram = steady.map(|(_, before)| before).or(room.vram);
+        Ok(Self { vram, converted: kept.image.weights().converted().collect(), ..room })
+    }
+
+    fn with_more(held: u64, device: &dyn Device, ram: Ram, options: &MemoryOptions) -> Result<Self> {
+        let Some(gpu) = device.as_gpu() else { return Ok(Self::new(None, device.name(), ram, options)) };
+        let [ByteSize(free), ByteSize(total)] = gpu.memory()?;
+        // The driver leaves out the files that the kernel has cached in a card's memory, and gives back on demand.
+        let free = match gpu.memory_kind() {
+            MemoryKind::Dedicated => free + held,
+            MemoryKind::NumaNode(node) => free + held + Ram::cached_on(node),
+            MemoryKind::Integrated => (ram.available + held).saturating_sub(ram.floor()),
+        };
+        let is_integrated = gpu.memory_kind() == MemoryKind::Integrated;
+        Ok(Self { is_integrated, ..Self::new(Some(ByteSize(free.min(total))), device.name(), ram, options) })
     }
 
     /// An idle card of this size.
@@ -37,11 +68,13 @@ impl Room {
         Self::new(Some(ByteSize(size.0.saturating_sub(CONTEXT_BYTES))), &format!("a card of {size}"), ram, options)
     }
 
-    pub fn new(free: Option<ByteSize>, card: &str, ram: Ram, options: &MemoryOptions) -> Self {
+    fn new(free: Option<ByteSize>, card: &str, ram: Ram, options: &MemoryOptions) -> Self {
         let mut room = Self {
             vram: None,
             vram_source: String::new(),
             ram,
+            is_integrated: false,
+            converted: HashSet::new(),
             is_encoded: false,
             has_latents: false,
             has_encoded: false,
@@ -68,6 +101,10 @@ impl Room {
 
     /// How much may be page-locked for weights.
     pub(super) fn pinnable(&self, options: &MemoryOptions) -> usize {
+        // A weight that is parked there takes the very memory that streaming it is to save.
+        if self.is_integrated {
+            return 0;
+        }
         let spare = |floor| self.ram.available.saturating_sub(floor);
         options.max_pinned_ram.map_or(spare(self.ram.floor()), |most| most.0.min(spare(1 << 30))) as usize
     }

@@ -59,7 +59,7 @@ impl Worker {
         let device = engine.device()?;
         let gpu = if let DeviceChoice::Cuda(ordinal) = engine.options.device { Some(ordinal) } else { None };
         let (name, vram) = (device.name().to_owned(), device.as_gpu().map(|gpu| gpu.memory()).transpose()?);
-        let room = Room::new(vram.map(|[free, _]| free), &name, Ram::now(), &engine.options.memory);
+        let room = Room::on(device, Ram::now(), &engine.options.memory)?;
         let (model, last_used_unix_ms, activity, lost, weights, is_to_unload) = Default::default();
         let status = Status { name, gpu, vram, model, last_used_unix_ms, activity, lost, weights, is_to_unload };
         Ok((Self { engine, gpu, room, footprints: Mutex::default() }, status))

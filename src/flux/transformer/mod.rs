@@ -228,7 +228,8 @@ impl Transformer {
                 view.slice_rows(rows.clone())
             })
         });
-        let [normed, attended, renormed] = [(); 3].map(|()| g.activation(x.rows, x.cols));
+        let ([normed, renormed], attended) =
+            ([(); 2].map(|()| g.layer_input(x.rows, x.cols)), g.activation(x.rows, x.cols));
         let (qkv, hidden) = (g.activation(x.rows, 3 * x.cols), g.activation(x.rows, streams[IMAGE].mlp_out.cols()));
 
         g.together(runs.clone(), |g, (_, [m, _], own)| self.norm(g, own(x), m.shift, m.scale, own(normed)));
@@ -247,7 +248,7 @@ impl Transformer {
         let (qkv, both) = (g.activation(x.rows, 3 * x.cols), g.activation(x.rows, block.out.cols()));
         let [attended, hidden] = both.split_cols([x.cols, both.cols - x.cols]);
 
-        let normed = g.activation(x.rows, x.cols);
+        let normed = g.layer_input(x.rows, x.cols);
         self.norm(g, x, m.shift, m.scale, normed);
         self.widen(g, &block.input, normed, hidden);
         self.project_heads(g, &block.input, normed, pass.rope, qkv);
@@ -258,8 +259,8 @@ impl Transformer {
     fn project_heads(&self, g: &mut Graph, weights: &Projections, x: View, rope: View, out: View) {
         let heads = Heads {
             bias: weights.qkv.bias(g),
-            queries_end: x.cols,
-            keys_end: 2 * x.cols,
+            queries_end: x.depth(),
+            keys_end: 2 * x.depth(),
             gains: Some(weights.gains.each_ref().map(|gain| g.vector(gain))),
             epsilon: self.epsilon,
             rope,

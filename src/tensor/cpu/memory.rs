@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::simd::{Simd, vectorised};
 use crate::Result;
-use crate::tensor::{Address, Bindings, DType, Memory, Pages, View};
+use crate::tensor::{Address, Bindings, DType, Memory, Pages, Rows, View};
 
 pub struct Allocation(pub Pages);
 
@@ -23,15 +23,21 @@ impl Memory for Allocation {
         self.0.start().expose_provenance() as Address
     }
 
-    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
+    fn write_rows(&mut self, rows: Rows, bytes: &[u8]) -> Result<()> {
+        for row in 0..rows.count {
+            let to = &mut self.bytes_mut()[rows.offset + row * rows.pitch..][..rows.bytes];
+            to.copy_from_slice(&bytes[row * rows.bytes..][..rows.bytes]);
+        }
         Ok(())
     }
 
-    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+    fn read_rows(&self, rows: Rows, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: as in `bytes_mut`.
         let all = unsafe { slice::from_raw_parts(self.0.start(), self.0.size()) };
-        bytes.copy_from_slice(&all[offset..][..bytes.len()]);
+        for row in 0..rows.count {
+            bytes[row * rows.bytes..][..rows.bytes]
+                .copy_from_slice(&all[rows.offset + row * rows.pitch..][..rows.bytes]);
+        }
         Ok(())
     }
 

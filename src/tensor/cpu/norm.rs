@@ -3,8 +3,9 @@
 use rayon::prelude::*;
 
 use super::math::{activate, add, exp, max, multiply, normalise_rms, sum};
-use super::memory::Operands;
+use super::memory::{Matrix, Operands};
 use super::moments::{measure, merge};
+use super::quantise::quantise_rows;
 use super::simd::{Simd, vectorised};
 use crate::tensor::blocks::{narrow_bf16, widen_bf16};
 use crate::tensor::op::{GroupNorm, NormKind, RowNorm, Softmax};
@@ -16,23 +17,48 @@ pub fn row_norm(simd: impl Simd, op: &RowNorm, at: &Operands) {
         }
         NormKind::Rms { gain } => (at.vector(gain), None),
     };
-    let x = at.matrix(op.x);
-    at.matrix(op.out).write_rows(
-        simd,
-        #[inline(always)]
-        |row, values| {
-            x.read(row, 0, values);
-            if shift.is_some() {
-                let mean = sum(values) / values.len() as f32;
-                for x in &mut *values {
-                    *x -= mean;
-                }
+    let norm = Norm { x: at.matrix(op.x), epsilon: op.epsilon, gain, shift };
+    match op.quantisation() {
+        None => at.matrix(op.out).write_rows(
+            simd,
+            #[inline(always)]
+            |row, values| norm.apply(row, values),
+        ),
+        Some(rounding) => quantise_rows(
+            simd,
+            &rounding,
+            at,
+            #[inline(always)]
+            |row, values| {
+                norm.apply(row, values);
+                values.iter_mut().for_each(|x| *x = widen_bf16(narrow_bf16(*x)));
+            },
+        ),
+    }
+}
+
+struct Norm {
+    x: Matrix,
+    epsilon: f32,
+    gain: Vec<f32>,
+    /// A norm that has one also centres its rows.
+    shift: Option<Vec<f32>>,
+}
+
+impl Norm {
+    #[inline(always)]
+    fn apply(&self, row: usize, values: &mut [f32]) {
+        self.x.read(row, 0, values);
+        if self.shift.is_some() {
+            let mean = sum(values) / values.len() as f32;
+            for x in &mut *values {
+                *x -= mean;
             }
-            normalise_rms(values, op.epsilon);
-            multiply(values, &gain);
-            add(values, shift.as_deref().unwrap_or_default());
-        },
-    );
+        }
+        normalise_rms(values, self.epsilon);
+        multiply(values, &self.gain);
+        add(values, self.shift.as_deref().unwrap_or_default());
+    }
 }
 
 pub fn softmax(simd: impl Simd, op: &Softmax, at: &Operands) {

@@ -7,13 +7,25 @@ use crate::tensor::{DType, View};
 
 pub fn quantise(simd: impl Simd, op: &Quantise, at: &Operands) {
     let x = at.matrix(op.x);
+    quantise_rows(
+        simd,
+        op,
+        at,
+        #[inline(always)]
+        |row, values| x.read(row, 0, values),
+    );
+}
+
+/// The same, of the BF16 values that `fill(row, values)` gives.
+#[inline(always)]
+pub fn quantise_rows(simd: impl Simd, op: &Quantise, at: &Operands, fill: impl Fn(usize, &mut [f32]) + Sync) {
     write_scaled(
         simd,
         op.out,
         at,
         #[inline(always)]
         |row, values| {
-            x.read(row, 0, values);
+            fill(row, values);
             if op.out.dtype == DType::I8 { to_int8(op, values) } else { to_e4m3(values) }
         },
     );

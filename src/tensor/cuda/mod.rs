@@ -1,5 +1,6 @@
 //! The CUDA back end: each list of operations becomes one CUDA graph of our own kernels.
 
+mod compiler;
 pub mod cubins;
 mod driver;
 mod lanes;
@@ -14,43 +15,31 @@ mod tiling;
 mod tuning;
 
 use std::collections::BTreeMap;
-use std::iter;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-pub use driver::{Event, Pinned, Stream};
+pub use compiler::CompilerOptions;
+pub use driver::{Event, MemoryKind, Pinned, Stream};
 pub use launch::Launch;
 pub use machine::Machine;
 pub use native::{Family, Instruction, Native};
-pub use records::Records;
+pub use records::{Effort, Records};
 pub use selection::{AttentionPath, ConvPath, Paths, Selection};
-pub use target::Target;
+pub use target::{Release, Target};
 pub use tiling::Tiling;
 pub use tuning::{Choice, Tuning};
 
-use self::cubins::Jit;
+use self::compiler::Needs;
+use self::cubins::{Cubins, Finder};
 use self::driver::{Allocation, Card, Context, Module};
 use self::lanes::Step;
-use self::target::Arch;
 use super::op::{Op, Precision};
 use super::{Backend, Bindings, ByteSize, Device, Executable, Memory};
 use crate::{Error, Result};
 
-/// Where to get kernels that this binary does not hold.
-#[derive(Clone, Debug, Default)]
-pub struct CompilerOptions {
-    pub cache_dir: Option<PathBuf>,
-    pub nvrtc: Option<PathBuf>,
-    /// Do not use the embedded cubins.
-    pub jit: bool,
-    /// Download NVRTC into the cache folder if there is none that will do.
-    pub fetch: bool,
-}
-
-/// Whether a device of this name is the simulated GPU, whose times mean nothing and whose work is slow.
+/// Whether a device of this name is the simulated GPU, whose times mean nothing. It is only for labels.
 pub fn is_simulator(name: &str) -> bool {
     name.starts_with("Simulated")
 }
@@ -58,7 +47,7 @@ pub fn is_simulator(name: &str) -> bool {
 /// A card that is present and supported.
 pub struct Gpu {
     card: Card,
-    /// The card's own, and the one of [`Target::ALL`] that serves it.
+    /// The card's own, and the one of [`Target::all`] that serves it.
     capability: Target,
     target: Target,
 }
@@ -89,12 +78,12 @@ impl Gpu {
 
     fn supported(card: Card) -> Result<Self> {
         let capability = Target(10 * card.capability.0 + card.capability.1);
-        match Target::ALL.into_iter().rfind(|target| capability.runs(Arch::Portable(target.0))) {
+        match capability.served_by() {
             Some(target) => Ok(Self { card, capability, target }),
             None => Err(Error::device(format_args!(
                 "{} is {capability}, which is not supported. Use a card of {}",
                 card.name,
-                Target::ALL.map(|target| target.to_string()).join(", ")
+                Vec::from_iter(Target::all().map(|target| target.to_string())).join(", ")
             ))),
         }
     }
@@ -103,41 +92,40 @@ impl Gpu {
         self.card.ordinal
     }
 
+    pub fn name(&self) -> &str {
+        &self.card.name
+    }
+
+    pub fn machine(&self) -> Machine {
+        let Card { multiprocessors, ref name, .. } = self.card;
+        Machine { capability: self.capability, multiprocessors, full_rate: !name.contains("GeForce") }
+    }
+
     /// Creates a context and loads the kernels, compiling any that are missing. No native kernel is selected yet.
-    pub fn open(&self, options: &CompilerOptions) -> Result<Cuda> {
+    pub fn open(&self, options: &CompilerOptions, effort: Effort) -> Result<Cuda> {
         let context = Context::new(&self.card)?;
-        let jit = Jit::new(self.target, self.card.cuda_major, options);
-        let wanted = cubins::modules().par_iter().filter_map(|&source| Some((source, self.capability.arch(source.0)?)));
-        let modules = wanted.map(|(source, arch)| {
-            let embedded = (cubins::embedded().iter())
-                .find(|found| !options.jit && (found.module, found.target) == (source.0, self.target));
-            let candidates = (embedded.into_iter().map(|found| Ok(found.cubin())))
-                .chain(iter::once_with(|| jit.cached(source, arch)).flatten().map(Ok))
-                .chain(iter::once_with(|| jit.compile(source, arch)));
-            for cubin in candidates {
-                let cubin = cubin?;
-                if let Some(module) = Module::load(&context, &cubin)? {
-                    return Ok(((source.0, module), Sha256::digest(cubin)));
-                }
-            }
-            Err(Error::device("the driver refuses the compiled kernels. Pass an NVRTC no newer than it with --nvrtc"))
-        });
-        let machine = Machine {
-            multiprocessors: self.card.multiprocessors,
-            full_rate: !self.card.name.contains("GeForce"),
-            native: Instruction::of(self.capability),
+        let needs = Needs { target: self.target, driver: self.card.cuda_version / 1000 };
+        let Cubins { release, modules } = Finder { capability: self.capability, needs, options }.find()?;
+        let load = |(name, cubin): &(&'static str, Vec<u8>)| {
+            let refusal = || {
+                Error::device(format_args!("the driver refuses the kernels that NVRTC {release} compiled"))
+                    .and("Pass --jit, and an NVRTC no newer than the driver with --nvrtc")
+            };
+            Ok(((*name, Module::load(&context, cubin)?.ok_or_else(refusal)?), Sha256::digest(cubin)))
         };
-        let (modules, digests): (_, Vec<_>) = modules.collect::<Result<Vec<_>>>()?.into_iter().unzip();
-        let records = Records::new(options.cache_dir.as_deref(), &self.card, digests);
+        let (modules, digests): (_, Vec<_>) =
+            modules.par_iter().map(load).collect::<Result<Vec<_>>>()?.into_iter().unzip();
+        let records = Records::new(options.cache_dir.as_deref(), &self.card, digests, effort);
         Ok(Cuda {
             name: self.card.name.clone(),
-            capability: self.capability,
+            memory_kind: self.card.memory_kind,
+            compiler_warning: needs.warning(release, options),
             modules: Arc::new(modules),
             stream: Stream::new(&context)?,
             selection: Selection {
                 tuning: Arc::new(records.read(Tuning::RECORD)),
                 native: Native::default(),
-                ..Selection::new(machine)
+                ..Selection::new(self.machine())
             },
             records: Arc::new(records),
         })
@@ -148,7 +136,8 @@ impl Gpu {
 #[derive(Clone)]
 pub struct Cuda {
     name: String,
-    capability: Target,
+    memory_kind: MemoryKind,
+    compiler_warning: Option<String>,
     stream: Arc<Stream>,
     modules: Arc<BTreeMap<&'static str, Arc<Module>>>,
     selection: Selection,
@@ -157,12 +146,30 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn capability(&self) -> Target {
-        self.capability
+        self.selection.machine.capability
+    }
+
+    pub fn memory_kind(&self) -> MemoryKind {
+        self.memory_kind
+    }
+
+    /// If its kernels are from a compiler with a known fault.
+    pub fn compiler_warning(&self) -> Option<&str> {
+        self.compiler_warning.as_deref()
     }
 
     /// What is free, and all that there is.
     pub fn memory(&self) -> Result<[ByteSize; 2]> {
         self.stream.context().memory()
+    }
+
+    /// Whether a kernel has faulted, after which the context fails every call.
+    pub fn has_faulted(&self) -> bool {
+        self.stream.has_faulted()
+    }
+
+    pub fn effort(&self) -> Effort {
+        self.records.effort()
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -234,16 +241,16 @@ impl Device for Cuda {
 
     fn check_precision(&self, precision: Precision) -> Result<()> {
         let is_native = self.selection.native.get(Family::Fp8).is_some();
-        if precision != Precision::Fp8 || is_native || self.capability.arch("gemm_fp8.cu").is_some() {
+        if precision != Precision::Fp8 || is_native || self.capability().arch("gemm_fp8.cu").is_some() {
             return Ok(());
         }
         let has_fp8 = |&card: &Target| card.arch("gemm_fp8.cu").is_some() || Instruction::of(card).is_some();
-        let others = Vec::from_iter(Target::ALL.into_iter().filter(has_fp8).map(|card| card.to_string())).join(", ");
-        let cause = match self.selection.machine.native {
+        let others = Vec::from_iter(Target::all().filter(has_fp8).map(|card| card.to_string())).join(", ");
+        let cause = match self.selection.machine.native() {
             Some(instruction) => format!("where FP8 needs the {} kernels, which are not in use", instruction.name()),
             None => format!("and the FP8 kernels run only on {others}"),
         };
-        let Self { name, capability, .. } = self;
+        let (name, capability) = (&self.name, self.capability());
         Err(Error::request(format_args!("--precision fp8: {name} is {capability}, {cause}. Use --precision int8")))
     }
 

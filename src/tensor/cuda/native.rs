@@ -20,7 +20,9 @@ pub enum Instruction {
 
 impl Instruction {
     pub fn of(card: Target) -> Option<Self> {
-        [Self::Wgmma, Self::Tcgen05].into_iter().find(|instruction| card.arch(instruction.products()).is_some())
+        [Self::Wgmma, Self::Tcgen05]
+            .into_iter()
+            .find(|instruction| card.arch(instruction.module(Family::Bf16)).is_some())
     }
 
     pub fn name(self) -> &'static str {
@@ -30,11 +32,13 @@ impl Instruction {
         }
     }
 
-    /// The module with linear layers and convolutions.
-    pub(super) fn products(self) -> &'static str {
-        match self {
-            Self::Wgmma => "gemm_sm90.cu",
-            Self::Tcgen05 => "gemm_sm100.cu",
+    pub(super) fn module(self, family: Family) -> &'static str {
+        match (self, family) {
+            (Self::Wgmma, Family::Attention) => "attention_sm90.cu",
+            (Self::Wgmma, _) => "gemm_sm90.cu",
+            (Self::Tcgen05, Family::Attention) => "attention_sm100.cu",
+            (Self::Tcgen05, Family::Int8) => "gemm_sm100_int8.cu",
+            (Self::Tcgen05, _) => "gemm_sm100.cu",
         }
     }
 }
@@ -78,8 +82,16 @@ impl fmt::Display for Family {
 pub struct Native([Option<Instruction>; Family::ALL.len()]);
 
 impl Native {
-    pub fn all(instruction: Option<Instruction>) -> Self {
-        Self([instruction; Family::ALL.len()])
+    /// All that such a card has.
+    pub fn of(card: Target) -> Self {
+        let instruction = Instruction::of(card);
+        Self(
+            Family::ALL.map(|family| instruction.filter(|instruction| card.arch(instruction.module(family)).is_some())),
+        )
+    }
+
+    pub fn families(self) -> impl Iterator<Item = Family> {
+        Family::ALL.into_iter().filter(move |&family| self.get(family).is_some())
     }
 
     pub fn get(self, family: Family) -> Option<Instruction> {

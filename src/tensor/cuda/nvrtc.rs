@@ -11,7 +11,6 @@ use libloading::Library;
 
 use super::target::{Arch, Release, Target};
 
-/// CUDA 12 first, because its cubins run on the drivers of both 12 and 13.
 const LIBRARY_NAMES: [&str; 3] = ["libnvrtc.so.12", "libnvrtc.so.13", "libnvrtc.so"];
 
 /// Where the library lies under a folder: itself, a toolkit, or a `pip install --target` of either major version.
@@ -31,6 +30,7 @@ type Strings = *const *const c_char;
 
 pub struct Nvrtc {
     library: Library,
+    pub release: Release,
     /// NVRTC opens this by its bare name, which resolves only if it is already loaded or on the search path.
     _builtins: Option<Library>,
 }
@@ -41,35 +41,43 @@ impl Nvrtc {
         let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
         let toolkits = toolkits.chain(["/usr/local/cuda".into(), "/opt/cuda".into()]);
         (LIBRARY_NAMES.iter())
-            .filter_map(|name| Some(Self { library: open(Path::new(name)).ok()?, _builtins: None }))
-            .chain(toolkits.filter_map(|folder| Self::at(&folder).ok()))
+            .filter_map(|name| Self::new(open(Path::new(name)).ok()?, None).ok())
+            .chain(toolkits.flat_map(|folder| Self::at(&folder).unwrap_or_default()))
     }
 
-    /// Loads the library at `path`, or under it if it is a folder.
-    pub fn at(path: &Path) -> Result<Self, String> {
+    /// Loads the library at `path`, or each one under it if it is a folder. There is at least one.
+    pub fn at(path: &Path) -> Result<Vec<Self>, String> {
         let inside = SUBFOLDERS.iter().flat_map(|folder| LIBRARY_NAMES.map(|name| path.join(folder).join(name)));
-        let file = ([path.to_owned()].into_iter().chain(inside))
-            .find(|candidate| candidate.is_file())
-            .and_then(|file| std::path::absolute(file).ok())
-            .ok_or_else(|| format!("there is no libnvrtc.so at {}", path.display()))?;
-        let builtins = (file.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten())
-            .filter(|entry| entry.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so"))
-            .find_map(|entry| open(&entry.path()).ok());
-        Ok(Self { library: open(&file)?, _builtins: builtins })
+        let files = [path.to_owned()].into_iter().chain(inside).filter(|candidate| candidate.is_file());
+        let mut problem = format!("there is no libnvrtc.so at {}", path.display());
+        let load = |file: PathBuf| {
+            let file = std::path::absolute(file).map_err(|error| error.to_string())?;
+            let beside = file.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+            let builtins = beside
+                .filter(|entry| entry.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so"))
+                .find_map(|entry| open(&entry.path()).ok());
+            Self::new(open(&file)?, builtins)
+        };
+        let found = Vec::from_iter(files.filter_map(|file| load(file).map_err(|cause| problem = cause).ok()));
+        if found.is_empty() { Err(problem) } else { Ok(found) }
     }
 
-    pub fn version(&self) -> Result<Release, String> {
+    fn new(library: Library, _builtins: Option<Library>) -> Result<Self, String> {
         type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
-        let (mut major, mut minor) = (0, 0);
+        let (mut nvrtc, mut major, mut minor) = (Self { library, release: Release(0, 0, 0), _builtins }, 0, 0);
         // SAFETY: the signature is that of nvrtc.h.
-        unsafe { self.function::<Version>("nvrtcVersion")?(&mut major, &mut minor) };
-        Ok((major, minor))
+        unsafe { nvrtc.function::<Version>("nvrtcVersion")?(&mut major, &mut minor) };
+        nvrtc.release = Release(major as u32, minor as u32, 0);
+        // Only what it compiles shows the patch level.
+        let (ptx, _) = nvrtc.run(("empty.cu", ""), &[], vec![], "nvrtcGetPTX")?;
+        nvrtc.release = Release::in_banner(&String::from_utf8_lossy(&ptx)).unwrap_or(nvrtc.release);
+        Ok(nvrtc)
     }
 
     /// Why it cannot compile the kernels for `target`, if it cannot.
     pub fn check(&self, target: Target) -> Result<(), String> {
-        let ((major, minor), mut count) = (self.version()?, 0);
-        target.check_compiler((major, minor))?;
+        target.check_compiler(self.release)?;
+        let mut count = 0;
         // SAFETY: the signatures are those of nvrtc.h, and the list is as long as the library asked for.
         let known = unsafe {
             self.function::<unsafe extern "C" fn(*mut c_int) -> c_int>("nvrtcGetNumSupportedArchs")?(&mut count);
@@ -77,10 +85,22 @@ impl Nvrtc {
             self.function::<unsafe extern "C" fn(*mut c_int) -> c_int>("nvrtcGetSupportedArchs")?(list.as_mut_ptr());
             list.contains(&(target.0 as c_int))
         };
-        known.then_some(()).ok_or_else(|| format!("version {major}.{minor} does not know {target}"))
+        known.then_some(()).ok_or_else(|| format!("version {} does not know {target}", self.release))
     }
 
-    pub fn compile(&self, (name, text): Source, headers: &[Source], arch: Arch) -> Result<Compiled, String> {
+    pub fn compile(&self, module: Source, headers: &[Source], arch: Arch) -> Result<Compiled, String> {
+        let (cubin, log) = self.run(module, headers, arch.flags(), "nvrtcGetCUBIN")?;
+        Ok(Compiled { cubin, log })
+    }
+
+    /// Returns what `getter` gives, and the log.
+    fn run(
+        &self,
+        (name, text): Source,
+        headers: &[Source],
+        flags: Vec<String>,
+        getter: &str,
+    ) -> Result<(Vec<u8>, String), String> {
         type Create =
             unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int;
         type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_int;
@@ -90,12 +110,12 @@ impl Nvrtc {
         let header_names = CStrings::new(headers.iter().map(|header| header.0))?;
         let header_texts = CStrings::new(headers.iter().map(|header| header.1))?;
         // From 12.9 NVRTC keeps a cache of its own, for which it starts the driver. We have ours, and need the log.
-        let no_cache = (self.version()? >= (12, 9)).then(|| "--no-cache".to_owned());
-        let flags = CStrings::new(arch.flags().into_iter().chain(no_cache))?;
+        let no_cache = (self.release >= Release(12, 9, 0)).then(|| "--no-cache".to_owned());
+        let (shown, flags) = (flags.join(" "), CStrings::new(flags.into_iter().chain(no_cache))?);
 
         // SAFETY: the signatures are those of nvrtc.h, each array has the length passed with it, the strings outlive
         // the calls, and the program is used only between its creation and its destruction.
-        let (status, cubin, log) = unsafe {
+        let (status, code, log) = unsafe {
             let create = self.function::<Create>("nvrtcCreateProgram")?;
             let compile = self.function::<Compile>("nvrtcCompileProgram")?;
             let destroy = self.function::<Destroy>("nvrtcDestroyProgram")?;
@@ -105,15 +125,15 @@ impl Nvrtc {
                 return Err(format!("NVRTC could not read {name}"));
             }
             let status = compile(program, flags.pointers.len() as c_int, flags.pointers.as_ptr());
-            let outcome = (status, self.output(program, "nvrtcGetCUBIN"), self.output(program, "nvrtcGetProgramLog"));
+            let outcome = (status, self.output(program, getter), self.output(program, "nvrtcGetProgramLog"));
             destroy(&mut program);
             outcome
         };
         let log = String::from_utf8_lossy(&log?).trim_end_matches('\0').to_owned();
         if status != 0 {
-            return Err(format!("NVRTC could not compile {name} for {arch}:\n{log}"));
+            return Err(format!("NVRTC {} could not compile {name} with {shown}:\n{log}", self.release));
         }
-        Ok(Compiled { cubin: cubin?, log })
+        Ok((code?, log))
     }
 
     /// Fetches one of a program's outputs through `getter` and `getterSize`.

@@ -12,12 +12,26 @@ use crate::{Error, ErrorKind, Result, files};
 /// docs/performance.md describes the files.
 const FORMAT: u32 = 1;
 
+/// How much work goes into checking and timing kernels. What is learnt with one effort is not used with the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Effort {
+    /// Layers of real sizes that fill the card, and enough runs for a race or a steady clock to show.
+    #[default]
+    Full,
+    /// Small layers, once each. It is for a device that is far slower than a card, such as one under a sanitiser.
+    Quick,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 struct Subject {
     card: String,
     multiprocessors: usize,
     driver: String,
     kernels: String,
+    #[serde(default)]
+    effort: Effort,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,11 +49,16 @@ pub struct Records {
 
 impl Records {
     /// `cubins` are the digests of all that was loaded.
-    pub(super) fn new(cache: Option<&Path>, card: &Card, cubins: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+    pub(super) fn new(
+        cache: Option<&Path>,
+        card: &Card,
+        cubins: impl IntoIterator<Item: AsRef<[u8]>>,
+        effort: Effort,
+    ) -> Self {
         let short = |hash: Sha256| format!("{:x}", hash.finalize())[..16].to_owned();
         let build = cubins.into_iter().fold(Sha256::new_with_prefix(env!("CARGO_PKG_VERSION")), Sha256::chain_update);
         let Card { name, multiprocessors, driver, .. } = card.clone();
-        let subject = Subject { card: name, multiprocessors, driver, kernels: short(build) };
+        let subject = Subject { card: name, multiprocessors, driver, kernels: short(build), effort };
         let key = Sha256::new_with_prefix(serde_json::to_string(&subject).expect("strings and numbers"));
         Self { folder: cache.map(|cache| cache.join("cards").join(short(key))), subject }
     }
@@ -47,6 +66,10 @@ impl Records {
     /// Names this version and its kernels.
     pub fn build(&self) -> &str {
         &self.subject.kernels
+    }
+
+    pub fn effort(&self) -> Effort {
+        self.subject.effort
     }
 
     /// Nothing depends on a record but speed, so one that cannot be read counts as empty.
@@ -72,7 +95,41 @@ impl Records {
         }
     }
 
+    /// So that the next process finds out afresh.
+    pub fn forget(&self, name: &str) {
+        if let Some(path) = self.path(name).filter(|path| path.exists())
+            && let Err(error) = std::fs::remove_file(&path)
+        {
+            log::warn!("cannot remove {}: {error}. Pass --self-check 1 to check the kernels again", path.display());
+        }
+    }
+
     fn path(&self, name: &str) -> Option<PathBuf> {
         Some(self.folder.as_ref()?.join(format!("{name}.json")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    use super::*;
+    use crate::tensor::cuda::{Family, Tuning};
+
+    #[test]
+    fn what_the_first_release_stored_is_read_whole() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released/cards");
+        let stored = |name| {
+            let text = files::read_text(&folder.join(name)).unwrap();
+            serde_json::from_str::<File<serde_json::Value>>(&text).unwrap()
+        };
+        let records = Records { subject: stored("tuning.json").subject, folder: Some(folder.clone()) };
+        assert_eq!(records.effort(), Effort::Full);
+        let read = [
+            serde_json::json!(records.read::<Tuning>("tuning")),
+            serde_json::json!(records.read::<BTreeSet<String>>("checked")),
+            serde_json::json!(records.read::<BTreeMap<Family, serde_json::Value>>("native")),
+        ];
+        assert_eq!(read, ["tuning.json", "checked.json", "native.json"].map(|name| stored(name).entries));
     }
 }

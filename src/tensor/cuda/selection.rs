@@ -21,16 +21,19 @@ pub struct Selection {
     pub tuning: Arc<Tuning>,
     /// Overrides the choice for each linear layer or native convolution that has a kernel with it.
     pub tiling: Option<Tiling>,
+    /// Those that were wrong on this card. A layer takes one only if it has no other.
+    pub struck: Vec<Tiling>,
 }
 
 impl Selection {
     pub fn new(machine: Machine) -> Self {
         Self {
             machine,
-            native: Native::all(machine.native),
+            native: Native::of(machine.capability),
             paths: Paths::default(),
             tuning: Arc::default(),
             tiling: None,
+            struck: vec![],
         }
     }
 
@@ -43,8 +46,10 @@ impl Selection {
     }
 
     /// Those that may run a layer whose weights need no decoding.
-    pub fn tilings(&self, layer: &Linear, rows: usize) -> &'static [Tiling] {
-        if self.native_linear(layer, rows).is_some() { &Tiling::NATIVE } else { Tiling::candidates(layer) }
+    pub fn tilings(&self, layer: &Linear, rows: usize) -> Vec<Tiling> {
+        let all = if self.native_linear(layer, rows).is_some() { &Tiling::NATIVE } else { Tiling::candidates(layer) };
+        let sound = Vec::from_iter(all.iter().copied().filter(|tiling| !self.struck.contains(tiling)));
+        if sound.is_empty() { all.into() } else { sound }
     }
 
     pub fn tiling_for(&self, layer: &Linear, rows: usize) -> Tiling {
@@ -54,7 +59,7 @@ impl Selection {
             true => {
                 Tiling::best_native([rows, cols, 1], layer.x.dtype.bytes(layer.x.depth()).div_ceil(128), self.machine)
             }
-            false => Tiling::best(candidates, [rows, cols], layer.x.dtype, self.machine),
+            false => Tiling::best(&candidates, [layer.x.rows, rows - layer.x.rows], cols, layer.x.dtype, self.machine),
         };
         self.tiling.or_else(tuned).filter(|tiling| candidates.contains(tiling)).unwrap_or_else(best)
     }
@@ -82,7 +87,7 @@ impl Selection {
     /// The instruction behind each kind of work in a render, on a card that has a choice.
     pub fn instructions(&self, precision: Precision) -> BTreeMap<&'static str, &'static str> {
         const PLAIN: &str = "mma.sync";
-        if self.machine.native.is_none() {
+        if self.machine.native().is_none() {
             return BTreeMap::new();
         }
         let conv = (self.paths.conv == ConvPath::Tiled).then_some(Family::Conv);

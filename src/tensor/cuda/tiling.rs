@@ -23,10 +23,12 @@ impl Tiling {
     pub const SQUARE: Self = Self::ring([128, 128, 32], 3, 256);
     /// One block to an SM.
     pub const TALL: Self = Self::ring([256, 128, 64], 2, 256);
+    /// For layers whose last wave of square tiles would be nearly empty.
+    pub const SHORT: Self = Self::ring([96, 128, 32], 3, 256);
     /// For layers that have too few tiles to fill a card.
     pub const HALF: Self = Self::ring([64, 128, 64], 2, 128);
 
-    pub const LINEAR: [Self; 3] = [Self::SQUARE, Self::TALL, Self::HALF];
+    pub const LINEAR: [Self; 4] = [Self::SQUARE, Self::TALL, Self::HALF, Self::SHORT];
     pub const NATIVE: [Self; 2] = [Self::native(128), Self::native(256)];
 
     const fn native(cols: usize) -> Self {
@@ -66,18 +68,24 @@ impl Tiling {
 
     /// Those that have a kernel for a layer whose weights need no decoding.
     pub fn candidates(layer: &Linear) -> &'static [Self] {
-        let is_simple = matches!(layer.epilogue, Epilogue::Plain { .. } | Epilogue::Residual { .. });
-        let has_half = is_simple && [layer.x.dtype, layer.out.dtype] == [DType::BF16; 2];
-        &Self::LINEAR[..if has_half { 3 } else { 2 }]
+        let is_bf16 = [layer.x.dtype, layer.out.dtype] == [DType::BF16; 2];
+        &Self::LINEAR[..match layer.epilogue {
+            Epilogue::Residual { .. } if is_bf16 => 4,
+            Epilogue::Plain { .. } if is_bf16 => 3,
+            _ => 2,
+        }]
     }
 
-    /// The candidate that should finish first, by its fill and an estimate of its main loop's speed.
-    pub fn best(candidates: &[Self], [rows, cols]: [usize; 2], dtype: DType, machine: Machine) -> Self {
+    /// The candidate that should finish first, by its fill and an estimate of its main loop's speed. `rows` are those of
+    /// each layer of a pair.
+    pub fn best(candidates: &[Self], rows: [usize; 2], cols: usize, dtype: DType, machine: Machine) -> Self {
         // Loads for each MMA count only where MMAs leave no slack. No card halves those on integers.
         let is_tight = machine.full_rate || dtype == DType::I8;
         let speed = |tiling: Self| match (tiling.rows, is_tight) {
             (256, true) => 1.02,
             (256, false) => 0.0,
+            (96, true) => 0.97,
+            (96, false) => 0.98,
             (64, true) => 0.8,
             (64, false) => 0.9,
             _ => 1.0,
@@ -90,7 +98,7 @@ impl Tiling {
     pub fn best_native([rows, cols, layers]: [usize; 3], slices: usize, machine: Machine) -> Self {
         // The square tile loads half as much again for each MMA. On sm_90 it alone hides its epilogue, which takes the
         // wide one about as long as five slices.
-        let speeds = match machine.native {
+        let speeds = match machine.native() {
             Some(Instruction::Wgmma) => [0.9, slices as f64 / (slices + 5) as f64],
             _ => [0.75, 1.0],
         };
@@ -119,9 +127,9 @@ impl Tiling {
     }
 
     /// The useful share of the work that whole waves of whole tiles do.
-    fn fill(self, rows: usize, cols: usize, machine: Machine) -> f64 {
-        let tiles = self.tiles(rows, cols);
-        machine.fill(tiles) * (rows * cols) as f64 / (tiles * self.rows * self.cols) as f64
+    fn fill(self, rows: [usize; 2], cols: usize, machine: Machine) -> f64 {
+        let tiles = self.tiles(rows[0], cols) + self.tiles(rows[1], cols);
+        machine.fill(tiles) * ((rows[0] + rows[1]) * cols) as f64 / (tiles * self.rows * self.cols) as f64
     }
 }
 
@@ -138,39 +146,52 @@ mod tests {
     use crate::tensor::DType::{BF16, I8};
 
     fn best(rows: usize, cols: usize, dtype: DType, machine: Machine) -> Tiling {
-        Tiling::best(&Tiling::LINEAR, [rows, cols], dtype, machine)
+        Tiling::best(&Tiling::LINEAR[..3], [rows, 0], cols, dtype, machine)
     }
 
     #[test]
     fn fill_matches_figures_worked_out_by_hand() {
         // 864 tiles in 7 waves of 142, and 432 in 4.
-        assert!((Tiling::SQUARE.fill(4608, 3072, Machine::L40S) - 864.0 / 994.0).abs() < 1e-12);
-        assert!((Tiling::TALL.fill(4608, 3072, Machine::L40S) - 432.0 / 568.0).abs() < 1e-12);
+        assert!((Tiling::SQUARE.fill([4608, 0], 3072, Machine::named("l40s")) - 864.0 / 994.0).abs() < 1e-12);
+        assert!((Tiling::TALL.fill([4608, 0], 3072, Machine::named("l40s")) - 432.0 / 568.0).abs() < 1e-12);
     }
 
     #[test]
     fn the_tall_tile_needs_full_rate_mmas_and_full_waves() {
         // 5184 tiles in 40 waves of 132, or 2592 in 20.
-        let halved = Machine { full_rate: false, ..Machine::H100 };
-        assert_eq!(best(4608, 18432, BF16, Machine::H100), Tiling::TALL);
+        let halved = Machine { full_rate: false, ..Machine::named("h100") };
+        assert_eq!(best(4608, 18432, BF16, Machine::named("h100")), Tiling::TALL);
         assert_eq!(best(4608, 18432, BF16, halved), Tiling::SQUARE);
         assert_eq!(best(4608, 18432, I8, halved), Tiling::TALL);
-        assert_eq!(best(4608, 3072, BF16, Machine::L40S), Tiling::SQUARE);
+        assert_eq!(best(4608, 3072, BF16, Machine::named("l40s")), Tiling::SQUARE);
+    }
+
+    #[test]
+    fn the_short_tile_is_for_cards_that_square_tiles_fill_badly() {
+        let best = |rows, card| Tiling::best(&Tiling::LINEAR, rows, 3072, BF16, Machine::named(card));
+        // 864 square tiles are 5.1 waves of 170 and 6.1 of 142, but 8 of 108.
+        let choices = ["rtx5090", "l40s", "a100"].map(|card| best([4608, 0], card));
+        assert_eq!(choices, [Tiling::SHORT, Tiling::SHORT, Tiling::TALL]);
+        // 48 rows of short tiles are 9 whole waves of 128, but text and image apart take 49.
+        assert_eq!([[4608, 0], [512, 4096]].map(|rows| best(rows, "rtx4090")), [Tiling::SHORT, Tiling::SQUARE]);
     }
 
     #[test]
     fn the_wide_native_tile_needs_full_waves_and_on_sm_90_a_long_k() {
         let width = |cols, depth: usize, machine| Tiling::best_native([4608, cols, 1], depth / 64, machine).cols;
         // 432 wide tiles are 3.3 waves of 132, and 2.9 of 148.
-        assert_eq!([Machine::H100, Machine::B200].map(|machine| width(3072, 15360, machine)), [128, 256]);
-        assert_eq!([1536, 6144].map(|depth| width(18432, depth, Machine::H100)), [128, 256]);
+        assert_eq!(
+            [Machine::named("h100"), Machine::named("b200")].map(|machine| width(3072, 15360, machine)),
+            [128, 256]
+        );
+        assert_eq!([1536, 6144].map(|depth| width(18432, depth, Machine::named("h100"))), [128, 256]);
     }
 
     #[test]
     fn a_layer_with_too_few_tiles_takes_the_half_tile() {
         // A LoRA's way in, a modulation, and 192 square tiles for 128 SMs.
         for (rows, cols) in [(4608, 32), (4, 18432), (1024, 3072)] {
-            assert_eq!(best(rows, cols, BF16, Machine::RTX_4090), Tiling::HALF, "{rows} x {cols}");
+            assert_eq!(best(rows, cols, BF16, Machine::named("rtx4090")), Tiling::HALF, "{rows} x {cols}");
         }
     }
 }

@@ -18,6 +18,10 @@ pub enum Choice {
 }
 
 impl Choice {
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().find(|choice| choice.to_string() == name)
+    }
+
     fn all() -> impl Iterator<Item = Self> {
         [Self::Decode, Self::Expand]
             .into_iter()
@@ -57,7 +61,7 @@ impl Tuning {
 
     pub fn get(&self, layer: &Linear, rows: usize) -> Option<Choice> {
         let name = (!self.0.is_empty()).then(|| self.0.get(&Self::key(layer, rows)))??;
-        Choice::all().find(|choice| choice.to_string() == *name)
+        Choice::named(name)
     }
 
     pub fn set(&mut self, layer: &Linear, rows: usize, choice: Choice) {

@@ -35,7 +35,10 @@ impl Op {
             }
             Self::RowNorm(op) => {
                 assert!(op.x.cols <= MAX_NORM_COLS);
-                expect([op.x, op.out], BF16, op.x.shape());
+                match op.quantisation().filter(|_| matches!(op.kind, NormKind::Modulated { .. })) {
+                    Some(rounding) => Self::Quantise(rounding).check(),
+                    None => expect([op.x, op.out], BF16, op.x.shape()),
+                }
                 match op.kind {
                     NormKind::Modulated { shift, scale } => expect([shift, scale], F32, (1, op.x.cols)),
                     NormKind::Rms { gain } => expect([gain], F32, (1, op.x.cols)),
@@ -127,7 +130,7 @@ fn linear(op: &Linear) {
     assert_eq!(op.weight_rows(), cols * op.epilogue.operands());
     let is_quantised = op.precision.quantised() == Some(op.x.dtype);
     expect([op.x], if is_quantised { op.x.dtype } else { BF16 }, (rows, op.x.cols));
-    assert!(!is_quantised || op.out.dtype == BF16 && op.weights.iter().all(|weight| weight.values.dtype == op.x.dtype));
+    assert!(!is_quantised || op.out.dtype == BF16);
     let is_headed = matches!(op.epilogue, Epilogue::Heads(Heads { pairing: Pairing::Adjacent, .. }));
     let has_whole_heads = is_headed && op.weights.iter().all(|weight| weight.rows().is_multiple_of(HEAD_SIZE));
     let is_lone = !matches!(op.epilogue, Epilogue::Heads(_)) && op.weights.len() == op.epilogue.operands();

@@ -3,7 +3,7 @@
 use crate::tensor::View;
 
 /// `x + factor * y`. The output may be either of them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AddScaled {
     pub x: View,
     pub y: View,
@@ -12,7 +12,7 @@ pub struct AddScaled {
 }
 
 /// The L1 norms of each row of `x - reference`, and of `reference`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Distance {
     pub x: View,
     pub reference: View,

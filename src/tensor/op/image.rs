@@ -7,7 +7,7 @@ use crate::tensor::{DType, View};
 pub const MAX_GROUP_NORM_COLS: usize = 2048;
 
 /// A convolution of an NHWC image with zeros past its borders.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conv {
     /// Channels are a multiple of eight.
     pub x: View,
@@ -21,7 +21,7 @@ pub struct Conv {
     pub out: View,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ConvKind {
     /// 3x3, optionally added to another image.
     Same { residual: Option<View> },
@@ -77,7 +77,7 @@ impl Conv {
 }
 
 /// Normalises groups of an image's channels over all its pixels, then applies a gain, a bias and an activation.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GroupNorm {
     pub x: View,
     pub groups: usize,
@@ -94,7 +94,7 @@ pub struct GroupNorm {
 }
 
 /// The statistics of an image, a tile at a time.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Moments {
     pub tiles: Tiles,
     /// FP32, with a row for each tile: each channel's mean, and its squared deviations about that mean.

@@ -6,13 +6,14 @@ use super::{Activation, Precision};
 use crate::tensor::View;
 
 /// `out = epilogue(x W^T)`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Linear {
     pub x: View,
     /// One to three matrices that, stacked by rows, make `W`. They may differ in format.
     pub weights: Vec<Weight>,
     pub low_rank: Option<LowRank>,
-    /// In 8 bits, a graph puts a [`Quantise`](super::Quantise) in front of `x` and of each weight that needs one.
+    /// In 8 bits, a graph puts a [`Quantise`](super::Quantise) in front of `x` and of each weight, unless it is
+    /// quantised already.
     pub precision: Precision,
     pub epilogue: Epilogue,
     /// BF16, or with [`Epilogue::Plain`] also FP32.
@@ -20,7 +21,7 @@ pub struct Linear {
 }
 
 /// LoRAs, as more of the inner dimension: `x up^T` is added to the product before the epilogue. All of it is BF16.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct LowRank {
     /// The layer's input, already multiplied by the adapters' `down`.
     pub x: View,
@@ -29,7 +30,7 @@ pub struct LowRank {
 }
 
 /// A matrix in any format. Each value is decoded and scaled in FP32, and rounded once to BF16.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Weight {
     pub values: View,
     /// For FP8 only. FP32 `[runs][rows]`: each row is cut into equal runs of whole octets, with a factor for each.
@@ -61,7 +62,7 @@ impl Weight {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Epilogue {
     /// `activation(y + bias)`.
     Plain { bias: Option<View>, activation: Activation },
@@ -87,7 +88,7 @@ impl Epilogue {
 }
 
 /// In an output laid out as `[queries | keys | values]`, applies RMSNorm and RoPE to each head of the first two.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heads {
     pub bias: Option<View>,
     pub queries_end: usize,

@@ -23,7 +23,7 @@ pub const NARROW_HEAD_SIZE: usize = 64;
 /// The longest row that [`RowNorm`] takes.
 pub const MAX_NORM_COLS: usize = 8192;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     Linear(Linear),
     Conv(Conv),
@@ -41,7 +41,7 @@ pub enum Op {
     Distance(Distance),
     EulerStep(EulerStep),
     Unpatchify(Unpatchify),
-    /// Two linear layers or two row norms, neither of which touches what the other writes. A GPU may run them as one.
+    /// Two linear layers, row norms or quantisations, neither of which touches what the other writes. A GPU may run them as one.
     Pair(Box<[Op; 2]>),
 }
 
@@ -70,7 +70,7 @@ pub enum Activation {
 
 /// `softmax(scale * q k^T + bias) v` for each head. Query heads share key heads in consecutive groups. To hide padding,
 /// pass only the rows of `k` and `v` that count.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
     pub q: View,
     pub k: View,
@@ -94,7 +94,7 @@ impl Attention {
 }
 
 /// `softmax(scale * scores + bias)` along each row, from FP32 to BF16.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Softmax {
     pub scores: View,
     pub scale: f32,
@@ -120,15 +120,23 @@ impl Softmax {
 }
 
 /// Normalises each row.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RowNorm {
     pub x: View,
     pub kind: NormKind,
     pub epsilon: f32,
+    /// BF16. A [`NormKind::Modulated`] one may instead write what [`Quantise`] would make of that.
     pub out: View,
 }
 
-#[derive(Clone, Copy, Debug)]
+impl RowNorm {
+    /// What it does to its rows once they are BF16, if it writes 8 bits.
+    pub fn quantisation(&self) -> Option<Quantise> {
+        self.out.dtype.has_trailer().then_some(Quantise { x: self.x, out: self.out })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NormKind {
     /// `(1 + scale) * layer_norm(x) + shift`.
     Modulated { shift: View, scale: View },
@@ -137,21 +145,21 @@ pub enum NormKind {
 }
 
 /// FP32, FP16 or BF16 to BF16.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Convert {
     pub x: View,
     pub out: View,
 }
 
 /// A packed weight to dense BF16.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Expand {
     pub weight: Weight,
     pub out: View,
 }
 
 /// `x + strength * (gain * (x + kron(outer, inner)) - x)`: an adapter's change to a BF16 weight. It may work in place.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Patch {
     /// Columns are a multiple of eight.
     pub x: View,
@@ -168,7 +176,7 @@ pub struct Patch {
 }
 
 /// The cosine and sine of `positions x frequencies`, interleaved: `[tokens][axes] x [axes][pairs]`, all FP32.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RopeTable {
     pub positions: View,
     pub frequencies: View,
@@ -176,7 +184,7 @@ pub struct RopeTable {
 }
 
 /// `latent += size * velocity`, in FP32.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct EulerStep {
     pub latent: View,
     pub velocity: View,
@@ -189,7 +197,7 @@ pub struct EulerStep {
 }
 
 /// After a step, the latent becomes `mask * latent + (1 - mask) * ((1 - level) * source + level * noise)`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Inpainting {
     pub mask: View,
     pub source: View,
@@ -204,7 +212,7 @@ impl Inpainting {
 
 /// Spreads FP32 tokens over a BF16 image: column `4c + 2dy + dx` of `latent * scale + shift` is channel `c` of pixel
 /// `(dy, dx)` in the token's 2x2 patch.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Unpatchify {
     pub latent: View,
     pub scale: View,

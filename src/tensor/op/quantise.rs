@@ -36,15 +36,15 @@ impl Precision {
 ///
 /// A row of the output has those values and then [`Self::TRAILER`] bytes, which start with its FP32 scale. If the row
 /// was not finite, neither are its products.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quantise {
     pub x: View,
     pub out: View,
 }
 
 impl Quantise {
-    /// It keeps every row on the boundary of a tile's loads.
-    pub const TRAILER: usize = 64;
+    /// It keeps every row on the boundary of a cache line, so that a slice of 128 bytes touches only one.
+    pub const TRAILER: usize = 128;
     pub const MAX_COLS: usize = 24_576;
 
     /// Whether rows of this length can be quantised.
@@ -64,7 +64,7 @@ impl Quantise {
 }
 
 /// Lays out an E4M3 weight as [`Quantise`] would, but with the values and scales that it has, so that it loses nothing.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Repack {
     pub weight: Weight,
     pub out: View,

@@ -17,7 +17,7 @@ pub(super) fn add(t: &mut Table) {
 pub(super) fn conv(f: &mut Fixture, [height, width]: [usize; 2], [from, to]: [usize; 2], kind: ConvKind) -> Conv {
     let pixels = height * width;
     let (out, bias_cols) = match kind {
-        ConvKind::Pixels => (f.graph.state(U8, pixels, 4), Conv::PIXEL_BIAS_COLS),
+        ConvKind::Pixels => (f.bare(U8, pixels, 4), Conv::PIXEL_BIAS_COLS),
         _ => (f.output(BF16, kind.parities() * kind.windows(pixels), to), to),
     };
     let weights = f.weights(BF16, kind.parities() * to, kind.window().pow(2) * from).values;
@@ -127,7 +127,7 @@ fn after_conv(
     });
     // Past 64 a bias of 0.2 is lost in rounding, and so must be missing from the moments too.
     let bias = f.input(F32, (1, channels), |_, _, _| if offset >= 100.0 { 0.2 } else { 0.0 });
-    f.graph.push(Conv { x: source, width, kind, weights, bias, moments: None, out: x });
+    f.first(Conv { x: source, width, kind, weights, bias, moments: None, out: x });
     group_norm(f, x, groups[0], Silu)
 }
 

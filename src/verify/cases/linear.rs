@@ -165,9 +165,8 @@ pub(super) fn add(t: &mut Table) {
         Linear { epilogue: Epilogue::Heads(Heads { gains: None, ..heads }), ..layer }
     });
 
-    // A scratch of one byte forces the narrowest panels.
     let in_panels = |f: &mut Fixture| {
-        f.graph.set_expansion_scratch(1);
+        f.narrow_panels();
         let rows = f.size(6..100);
         f.noise(rows, 512)
     };
@@ -192,7 +191,7 @@ pub(super) fn add(t: &mut Table) {
     ];
     for (name, layer) in in_pairs {
         t.add(Ragged, &format!("linear: a pair, {name}"), move |f| {
-            f.graph.set_expansion_scratch(1);
+            f.narrow_panels();
             let rows = [f.size(6..140), f.size(6..300)];
             let layers = rows.map(|rows| f.noise(rows, 256)).map(|x| f.near(|f| layer(f, x)));
             paired(f, layers)

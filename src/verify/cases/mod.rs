@@ -1,18 +1,19 @@
 //! The table of cases.
 
 mod attention;
+mod full_card;
 mod image;
 mod linear;
 mod norm;
 mod pointwise;
 mod quantised;
 
+pub use self::full_card::full_card_cases;
 use super::Kind::{Hostile, Ragged, Real};
 use super::{Case, Fixture, Kind};
 use crate::tensor::DType::BF16;
 use crate::tensor::View;
-use crate::tensor::cuda::Family;
-use crate::tensor::op::{Linear, Op, Precision};
+use crate::tensor::op::Op;
 
 #[derive(Default)]
 struct Table(Vec<Case>);
@@ -23,29 +24,13 @@ impl Table {
     }
 }
 
+/// Those that are small enough for any device.
 pub fn cases() -> Vec<Case> {
     let mut table = Table::default();
     for family in [linear::add, quantised::add, image::add, attention::add, norm::add, pointwise::add] {
         family(&mut table);
     }
     table.0
-}
-
-/// A layer that gives every SM many tiles, and loads the memory system as a render does. It is too large for the CPU to
-/// check. With a `scale` of 8 it is of a real size.
-pub(super) fn crowded(family: Family, scale: usize) -> Case {
-    let build = move |f: &mut Fixture| -> Op {
-        let precision = match family {
-            Family::Conv => return image::conv(f, [32 * scale; 2], [32 * scale; 2], image::SAME).into(),
-            Family::Attention => return attention::attention(f, [384 * scale; 2], [2 * scale; 2], false, 2.0).into(),
-            Family::Bf16 => Precision::Exact,
-            Family::Int8 => Precision::Int8,
-            Family::Fp8 => Precision::Fp8,
-        };
-        let (x, stream) = (f.noise(520 * scale, 256 * scale), f.noise(520 * scale, 384 * scale));
-        Linear { precision, ..linear::residual(f, x, stream, BF16, true) }.into()
-    };
-    Case { name: "a full card".into(), kind: Real, build: Box::new(build) }
 }
 
 /// Every eighty-ninth channel is ten thousand times the rest, as in a text encoder's residual stream.

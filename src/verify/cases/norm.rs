@@ -1,7 +1,7 @@
 //! Row norms.
 
 use super::{Fixture, Hostile, Ragged, Table, stacked_outputs, with_outliers};
-use crate::tensor::DType::BF16;
+use crate::tensor::DType::{BF16, F8, I8};
 use crate::tensor::View;
 use crate::tensor::op::*;
 
@@ -30,6 +30,19 @@ pub(super) fn add(t: &mut Table) {
             let x = f.input(BF16, (8, real_cols), |noise, _, _| 1e-3 * noise);
             row_norm(f, x, centred)
         });
+    }
+    for (name, dtype) in [("INT8", I8), ("FP8", F8)] {
+        for (least, most) in [(32, 4096), (4128, MAX_NORM_COLS)] {
+            t.add(Ragged, &format!("layer norm: to {name}, a pair, up to {most} columns"), move |f| {
+                let (cols, rows) = (f.size(least..=most) / 32 * 32, [f.size(6..12), f.size(6..12)]);
+                let both = f.bare(dtype, rows[0] + rows[1], cols + Quantise::TRAILER);
+                Op::Pair(Box::new([0..rows[0], rows[0]..both.rows].map(|rows| {
+                    let x = f.input(BF16, (rows.len(), cols), |noise, row, _| noise + row as f32);
+                    let kind = NormKind::Modulated { shift: f.vector(cols, 0.0), scale: f.vector(cols, 0.0) };
+                    RowNorm { x, kind, epsilon: 1e-6, out: both.slice_rows(rows) }.into()
+                })))
+            });
+        }
     }
     t.add(Ragged, "layer norm: a pair", |f| {
         let cols = f.size(9..1500);

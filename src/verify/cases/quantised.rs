@@ -11,7 +11,7 @@ use crate::tensor::op::*;
 
 /// With some large channels, and a row of zeros. The layer that reads it runs in the narrowest panels.
 fn uneven_x(f: &mut Fixture, depths: Range<usize>) -> View {
-    f.graph.set_expansion_scratch(1);
+    f.narrow_panels();
     let depth = f.size(depths) / 32 * 32;
     let rows = f.size(6..if depth < 1024 { 300 } else { 12 });
     f.input(BF16, (rows, depth), |noise, row, col| match (row, col % 89) {

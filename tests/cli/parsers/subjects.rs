@@ -152,7 +152,7 @@ fn listing(bytes: &[u8]) -> Option<Checkpoint> {
 
 /// Makes a graph and its launches, which check each operation against its kernel's contract.
 fn describe<T>(build: impl FnOnce(&mut Graph) -> T) -> T {
-    let card = Selection::new(Machine::H100);
+    let card = Selection::new(Machine::named("h100"));
     let mut graph = Graph::new(Backend::Cuda(card.clone()));
     let built = build(&mut graph);
     graph.end_segment();

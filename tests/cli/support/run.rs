@@ -268,7 +268,7 @@ impl Run {
         // Only a test that has a hub of its own turns downloads on.
         command.env("HF_HUB_OFFLINE", "1");
         // Each has a home of its own, so each would repeat the check.
-        command.env("FLUXCORE_SELF_CHECK", "0").env("FLUXCORE_NATIVE_KERNELS", "1");
+        command.env("FLUXCORE_SELF_CHECK", "0").env("FLUXCORE_NATIVE_KERNELS", "1").env("FLUXCORE_EFFORT", "quick");
         command.env("HOME", self.home()).envs(&self.variables).current_dir(self.work(""));
 
         // Files, unlike pipes, never fill up and can be read while the command runs.

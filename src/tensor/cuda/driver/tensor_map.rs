@@ -4,7 +4,7 @@ use std::ptr;
 
 use cudarc::driver::sys;
 
-use super::{Context, check};
+use super::{Context, api};
 use crate::Result;
 use crate::tensor::Address;
 
@@ -14,6 +14,7 @@ const BOX_COLS: u32 = 64;
 /// smaller tensors too, and a copy may then fault. NVIDIA's release notes say to clear it; Hopper ignores it.
 const OVERREACH_BYTES: usize = 128 << 10;
 const OVERREACH: u64 = 1 << (85 - 64);
+const LAST_OVERREACHING_DRIVER: u32 = 13_010;
 
 /// Layers of a matrix, one right after another. What lies outside it reads as zero.
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +57,8 @@ impl Context {
                     sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
                 ))?;
             }
-            if (map.layers * map.rows - 1) * map.pitch + 2 * map.cols < OVERREACH_BYTES {
+            let span = (map.layers * map.rows - 1) * map.pitch + 2 * map.cols;
+            if self.cuda_version <= LAST_OVERREACHING_DRIVER && span < OVERREACH_BYTES {
                 to.opaque[1] &= !OVERREACH;
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUevent_flags};
 
-use super::{Context, Handle, Stream, check};
+use super::{Context, Handle, Stream, api};
 use crate::Result;
 use crate::tensor::{Address, Pages};
 
@@ -94,7 +94,7 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is live, and the driver defers the release until it is reached.
-        self.context.release(|| unsafe { sys::cuEventDestroy_v2(self.handle.0) });
+        self.context.release(|| unsafe { (api().cuEventDestroy_v2)(self.handle.0) });
     }
 }
 
@@ -123,8 +123,8 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: the range was registered, and the only stream that uses it is drained first.
         self.stream.context.release(|| unsafe {
-            sys::cuStreamSynchronize(self.stream.handle.0);
-            sys::cuMemHostUnregister(self.start().cast())
+            (api().cuStreamSynchronize)(self.stream.handle.0);
+            (api().cuMemHostUnregister)(self.start().cast())
         });
     }
 }

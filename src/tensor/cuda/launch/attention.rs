@@ -21,10 +21,8 @@ impl Selection {
         }
         const SPAN: usize = 128;
         let Some(instruction) = self.native_attention(op) else { return portable(op, at) };
-        let (module, queries) = match instruction {
-            Instruction::Wgmma => ("attention_sm90.cu", SPAN),
-            Instruction::Tcgen05 => ("attention_sm100.cu", 2 * SPAN),
-        };
+        let module = instruction.module(Family::Attention);
+        let queries = if instruction == Instruction::Wgmma { SPAN } else { 2 * SPAN };
         let arguments = NativeAttention {
             out: at.matrix(op.out),
             keys: op.k.rows as u32,

@@ -1,4 +1,4 @@
-//! The launches for `kernels/include/ceiling.cuh` and `kernels/ceiling_native.cu`.
+//! The launches for `kernels/include/ceiling.cuh` and `native_ceiling.cuh`.
 
 use super::{Family, Launch, LaunchShape, Selection};
 use crate::tensor::Address;
@@ -27,9 +27,9 @@ impl Launch {
         };
         let (blocks, family) = (selection.machine.multiprocessors, Family::of(precision));
         let arguments = Arguments { sink, turns: turns as u32 };
-        if selection.native.get(family).is_some() {
+        if let Some(instruction) = selection.native.get(family) {
             let shape = LaunchShape { shared_bytes: native::SHARED_BYTES, ..LaunchShape::blocks(blocks, 256) };
-            let launch = Self::new("ceiling_native.cu", format!("ceiling_native_{family}"), shape, arguments);
+            let launch = Self::new(instruction.module(family), format!("ceiling_native_{family}"), shape, arguments);
             return launch.issuing(turns * 2 * 128 * 256 * 4 * depth);
         }
         let shape = LaunchShape::blocks(blocks, THREADS as u32);

@@ -125,7 +125,7 @@ impl Selection {
         let image =
             TensorMap { rows: op.width, layers: op.height(), box_shape: [PATCH[1], PATCH[0]], ..at.map(op.x, 0) };
         let shape = tiling.persistent_shape(tiles, self.machine);
-        Launch::new(instruction.products(), kernel, shape, FeatureConvolution::new(op, at)).native(
+        Launch::new(instruction.module(Family::Conv), kernel, shape, FeatureConvolution::new(op, at)).native(
             Family::Conv,
             tiles,
             [image, at.map(op.weights, 64)].map(Some),

@@ -43,15 +43,7 @@ struct Residual {
 struct HeadNorm {
     gains: [Address; 2],
     queries_end: u32,
-    keys_end: u32,
     epsilon: f32,
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Rotate {
-    table: Matrix,
-    end: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +60,13 @@ struct ResidualLinear(Operands, Address, Residual);
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct HeadsLinear(Operands, Address, HeadNorm, Rotate);
+struct HeadsLinear {
+    operands: Operands,
+    bias: Address,
+    norm: HeadNorm,
+    rope: Matrix,
+    keys_end: u32,
+}
 
 #[derive(Clone, Copy)]
 #[repr(C, u32)]
@@ -103,12 +101,11 @@ impl AnyLinear {
                 let norm = HeadNorm {
                     gains: heads.gains.map_or([0; 2], |gains| gains.map(|gain| at.address(gain))),
                     queries_end: heads.queries_end as u32,
-                    keys_end: heads.keys_end as u32,
                     epsilon: heads.epsilon,
                 };
-                let rotate = Rotate { table: at.matrix(heads.rope), end: heads.keys_end as u32 };
+                let (bias, rope) = (at.address_or_null(heads.bias), at.matrix(heads.rope));
                 let kind = if heads.pairing == Pairing::Adjacent { Self::HeadsAdjacent } else { Self::HeadsHalves };
-                kind(HeadsLinear(operands, at.address_or_null(heads.bias), norm, rotate))
+                kind(HeadsLinear { operands, bias, norm, rope, keys_end: heads.keys_end as u32 })
             }
         }
     }
@@ -134,7 +131,7 @@ pub(super) fn dense(op: &Linear, tiling: Tiling, at: &Bindings) -> Launch {
             Launch { join: None, ..Launch::pair(module, kernel("heads_halves"), shape, layer) }
         }
     };
-    launch.issuing(tile_flop(op, tiling))
+    Launch { tiling: Some(tiling), ..launch.issuing(tile_flop(op, tiling)) }
 }
 
 impl Selection {
@@ -165,8 +162,12 @@ impl Selection {
         };
         let (kernel, all_tiles) =
             (format!("linear_{}_{family}_{tiling}", instruction.name()), layers.iter().map(tiles).sum());
-        let launch =
-            Launch::new(instruction.products(), kernel, tiling.persistent_shape(all_tiles, self.machine), arguments);
+        let launch = Launch::new(
+            instruction.module(family),
+            kernel,
+            tiling.persistent_shape(all_tiles, self.machine),
+            arguments,
+        );
         let maps = [0, 1].map(|index| layers.get(index).map(|layer| layer_maps(layer, at)).unwrap_or_default());
         let issued_flop = layers.iter().map(|layer| (tiles(layer) * tile_flop(layer, tiling)) as u64).sum();
         Some(Launch { issued_flop, ..launch.native(family, all_tiles, maps.into_iter().flatten().flatten()) })

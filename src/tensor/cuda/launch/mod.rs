@@ -79,6 +79,8 @@ pub struct Launch {
     pub kernel: String,
     /// If it is a native kernel.
     pub family: Option<Family>,
+    /// If it is a dense `mma.sync` product, for which another tiling would give the same bits.
+    pub tiling: Option<Tiling>,
     pub shape: LaunchShape,
     /// One for each block, unless blocks stay for more.
     pub tiles: usize,
@@ -103,7 +105,8 @@ struct Pair<P> {
 impl Launch {
     fn new(module: &'static str, kernel: impl Into<String>, shape: LaunchShape, arguments: impl Any) -> Self {
         let (kernel, arguments, tiles) = (kernel.into(), Box::new(arguments), (shape.grid[0] * shape.grid[1]) as usize);
-        Self { module, kernel, family: None, shape, tiles, issued_flop: 0, arguments, maps: vec![], join: None }
+        let (family, tiling, maps, join) = Default::default();
+        Self { module, kernel, family, tiling, shape, tiles, issued_flop: 0, arguments, maps, join }
     }
 
     fn native(self, family: Family, tiles: usize, maps: impl IntoIterator<Item = Option<TensorMap>>) -> Self {

@@ -4,6 +4,30 @@ use super::{Launch, LaunchShape, Matrix};
 use crate::tensor::op::{MAX_NORM_COLS, NormKind, Quantise, Repack, RowNorm};
 use crate::tensor::{Address, Bindings, DType};
 
+/// INT8's. That of FP8 is empty, and takes its room as padding.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Format {
+    block_lanes: u32,
+    unit: f32,
+}
+
+impl Format {
+    fn of(op: &Quantise) -> Self {
+        Self { block_lanes: op.block() as u32 / 8, unit: op.unit() }
+    }
+}
+
+/// The module for rows of that type, and its word in the names of kernels.
+fn quantiser(dtype: DType) -> (&'static str, &'static str) {
+    if dtype == DType::I8 { ("quantise.cu", "int8") } else { ("quantise_fp8.cu", "fp8") }
+}
+
+/// The row stays in registers, so the smallest kernel that holds it fits the most blocks on an SM.
+fn smallest(capacities: &[usize], cols: usize) -> usize {
+    *capacities.iter().find(|&&capacity| cols <= capacity).expect("the operation has been checked")
+}
+
 pub(super) fn row_norm(op: &RowNorm, at: &Bindings) -> Launch {
     #[derive(Clone, Copy)]
     #[repr(C)]
@@ -14,6 +38,10 @@ pub(super) fn row_norm(op: &RowNorm, at: &Bindings) -> Launch {
         shift: Address,
         epsilon: f32,
     }
+    #[derive(Clone, Copy)]
+    #[repr(C)]
+    struct QuantisingNorm(Arguments, Format);
+
     let (name, scale, shift) = match op.kind {
         NormKind::Modulated { shift, scale } => ("layer_norm", scale, Some(shift)),
         NormKind::Rms { gain } => ("rms_norm", gain, None),
@@ -25,20 +53,23 @@ pub(super) fn row_norm(op: &RowNorm, at: &Bindings) -> Launch {
         shift: at.address_or_null(shift),
         epsilon: op.epsilon,
     };
-    // The row stays in registers, so the smallest kernel that holds it fits the most blocks on an SM.
-    let capacity = [1024, 4096].into_iter().find(|&capacity| op.x.cols <= capacity).unwrap_or(MAX_NORM_COLS);
-    Launch::pair("norm.cu", format!("{name}_{capacity}"), LaunchShape::blocks(op.x.rows, 128), arguments)
+    let shape = LaunchShape::blocks(op.x.rows, 128);
+    let Some(rounding) = op.quantisation() else {
+        let capacity = smallest(&[1024, 4096, MAX_NORM_COLS], op.x.cols);
+        return Launch::pair("norm.cu", format!("{name}_{capacity}"), shape, arguments);
+    };
+    let ((module, format), capacity) = (quantiser(op.out.dtype), smallest(&[4096, MAX_NORM_COLS], op.x.cols));
+    Launch::pair(module, format!("{name}_{format}_{capacity}"), shape, QuantisingNorm(arguments, Format::of(&rounding)))
 }
 
 pub(super) fn quantise(op: &Quantise, at: &Bindings) -> Launch {
-    /// The last two are INT8's format. That of FP8 is empty, and takes their room as padding.
+    #[derive(Clone, Copy)]
     #[repr(C)]
-    struct Arguments(Matrix, Matrix, u32, f32);
-    let arguments = Arguments(at.matrix(op.x), at.matrix(op.out), op.block() as u32 / 8, op.unit());
-    let capacity = [4096, 16_384].into_iter().find(|&capacity| op.x.cols <= capacity).unwrap_or(Quantise::MAX_COLS);
-    let (module, family) =
-        if op.out.dtype == DType::I8 { ("quantise.cu", "quantise") } else { ("quantise_fp8.cu", "quantise_fp8") };
-    Launch::new(module, format!("{family}_{capacity}"), LaunchShape::blocks(op.x.rows, 256), arguments)
+    struct Arguments(Matrix, Matrix, Format);
+    let arguments = Arguments(at.matrix(op.x), at.matrix(op.out), Format::of(op));
+    let (module, format) = quantiser(op.out.dtype);
+    let capacity = smallest(&[4096, 16_384, Quantise::MAX_COLS], op.x.cols);
+    Launch::pair(module, format!("quantise_{format}_{capacity}"), LaunchShape::blocks(op.x.rows, 256), arguments)
 }
 
 pub(super) fn repack(op: &Repack, at: &Bindings) -> Launch {

@@ -1,5 +1,6 @@
-// Native MMAs and nothing else, to measure what the tensor cores of sm_90a or sm_100a can do at the clock that they
+// Native MMAs and nothing else, to measure what the tensor cores of sm_90a or sm_100 can do at the clock that they
 // sustain. In a turn, a block multiplies one slice of 128x256, which stays in shared memory.
+#pragma once
 
 #include "ceiling.cuh"
 #include "roles.cuh"
@@ -9,9 +10,9 @@
 #include "ptx_wgmma.cuh"
 #endif
 
-constexpr int kThreads = kWorkerWarps * kWarp;
+constexpr int kCeilingThreads = kWorkerWarps * kWarp;
 
-struct Shared {
+struct CeilingMemory {
     Box<128> x;
     Box<256> weights;
     Barrier done;
@@ -20,8 +21,9 @@ struct Shared {
 
 template <Format F>
 DEVICE void native_ceiling(const Ceiling& p) {
-    Shared& shared = shared_as<Shared>();
-    for (u32 word = threadIdx.x; word < (sizeof(shared.x) + sizeof(shared.weights)) / sizeof(u32); word += kThreads) {
+    CeilingMemory& shared = shared_as<CeilingMemory>();
+    for (u32 word = threadIdx.x; word < (sizeof(shared.x) + sizeof(shared.weights)) / sizeof(u32);
+         word += kCeilingThreads) {
         reinterpret_cast<u32*>(&shared)[word] = operand_noise(word);
     }
     ptx::fence_async_proxy();
@@ -56,15 +58,11 @@ DEVICE void native_ceiling(const Ceiling& p) {
     }
     ptx::wgmma_wait<0>();
     ptx::hold(sums[0]);
-    p.sink[blockIdx.x * kThreads + threadIdx.x] = sums[0][0].r[0];
+    p.sink[blockIdx.x * kCeilingThreads + threadIdx.x] = sums[0][0].r[0];
 #endif
 }
 
-#define NATIVE_CEILING_KERNEL(name, format)                                                            \
-    extern "C" __global__ void __launch_bounds__(kThreads, 1) ceiling_native_##name(const Ceiling p) { \
-        native_ceiling<Format::format>(p);                                                             \
+#define NATIVE_CEILING_KERNEL(name, format)                                                                   \
+    extern "C" __global__ void __launch_bounds__(kCeilingThreads, 1) ceiling_native_##name(const Ceiling p) { \
+        native_ceiling<Format::format>(p);                                                                    \
     }
-
-NATIVE_CEILING_KERNEL(bf16, kBf16)
-NATIVE_CEILING_KERNEL(int8, kInt8)
-NATIVE_CEILING_KERNEL(fp8, kFp8)

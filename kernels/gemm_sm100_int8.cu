@@ -1,0 +1,8 @@
+// Linear layers in INT8, on the main loop of mainloop_sm100.cuh. Only sm_100a has that MMA: a B300 lacks it.
+
+#include "mainloop_sm100.cuh"
+#include "native_ceiling.cuh"
+
+NATIVE_PRODUCT_KERNELS(linear_tcgen05_int8, Loop, kInt8, LinearTile)
+
+NATIVE_CEILING_KERNEL(int8, kInt8)

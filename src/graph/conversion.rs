@@ -1,0 +1,64 @@
+//! Weights that are converted once, at load, and not at each use: to BF16, or to the rows of an 8-bit product.
+//!
+//! The result is the same to the bit. But such a weight may take more memory, and cannot stream.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::bundle::{Form, Member};
+use super::{Graph, Segment};
+use crate::tensor::op::Op;
+use crate::tensor::{Backend, DType, HostTensor};
+
+/// The weights to convert at load, by their identities.
+pub type AtLoad = Arc<HashSet<usize>>;
+
+/// One weight that could be.
+#[derive(Clone, Copy)]
+pub struct Conversion {
+    pub identity: usize,
+    pub stored_bytes: usize,
+    pub converted_bytes: usize,
+    /// Whether it is in a block format and would become BF16.
+    pub expands_blocks: bool,
+    /// Whether its layer decodes it as it multiplies, so that no separate pass would be saved.
+    pub is_decoded: bool,
+}
+
+impl Graph {
+    /// It applies to the weights that are added from now on.
+    pub fn convert_at_load(&mut self, weights: AtLoad) {
+        self.at_load = weights;
+    }
+
+    /// What a weight that is added now would become at load, if anything.
+    pub(super) fn converted_form(&self, tensor: &HostTensor) -> Option<Form> {
+        // A weight that an adapter patches must be BF16 first, at each use.
+        let is_patched = !self.adapters.differences(tensor, 0..tensor.rows).is_empty();
+        match self.precision_for(tensor.cols).quantised() {
+            _ if self.backend == Backend::Cpu => None,
+            Some(dtype) if !is_patched => Some(Form::Quantised(dtype)),
+            _ => (tensor.dtype != DType::BF16).then_some(Form::Widened),
+        }
+    }
+
+    /// Of the weights that a segment reads as they are stored, in the order of their first use.
+    pub fn conversions(&self, segment: Segment) -> Vec<Conversion> {
+        let ops = || self.ops(segment).iter().flat_map(Op::parts);
+        let decoded =
+            ops().filter_map(Op::as_linear).flat_map(|layer| &layer.weights).map(|weight| weight.values.buffer);
+        let (used, decoded) = (ops().flat_map(Op::views).map(|view| view.buffer), HashSet::<_>::from_iter(decoded));
+        let mut seen = HashSet::new();
+        let conversion = |buffer| {
+            let (form, stored) = (*self.convertible.get(&buffer)?, self.member_at(buffer)?);
+            Some(Conversion {
+                identity: stored.source.identity(),
+                stored_bytes: stored.bytes(),
+                converted_bytes: Member { form, ..stored.clone() }.bytes(),
+                expands_blocks: form == Form::Widened && stored.source.dtype.block().0 > 1,
+                is_decoded: decoded.contains(&buffer),
+            })
+        };
+        used.filter(|&buffer| seen.insert(buffer)).filter_map(conversion).collect()
+    }
+}

@@ -1,0 +1,107 @@
+//! Starting the driver, and what it says of each GPU before any memory is spent on one.
+
+use std::ffi::CStr;
+
+use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::{self, CUresult};
+
+use super::api::{self, api};
+use crate::{Error, Result};
+
+/// The oldest driver API that has every function used here, and the first that knows of NUMA nodes, as
+/// `cuDriverGetVersion` writes them.
+const OLDEST_DRIVER: u32 = 12_000;
+const NUMA_DRIVER: u32 = 12_020;
+
+/// Loads and initialises the driver, and counts its devices.
+pub fn device_count() -> Result<usize> {
+    api::load()?;
+    // SAFETY: it has no preconditions.
+    match unsafe { (api().cuInit)(0) } {
+        status if status.is(&[CUresult::CUDA_ERROR_NO_DEVICE]) => return Ok(0),
+        status if status.is(&[CUresult::CUDA_ERROR_STUB_LIBRARY]) => {
+            return Err(Error::device(
+                "the libcuda.so.1 found is the toolkit's stub. Take its `stubs` folder out of LD_LIBRARY_PATH",
+            ));
+        }
+        status => status.check("cuInit").map_err(Error::device)?,
+    }
+    let (version, mut count) = (cuda_version()?, 0);
+    if version < OLDEST_DRIVER {
+        return Err(Error::device(format_args!("the NVIDIA driver is for {}. Install 525 or later", named(version))));
+    }
+    // SAFETY: the pointer is to a live local.
+    unsafe { call!(cuDeviceGetCount(&mut count)) }.map(|()| count as usize)
+}
+
+fn cuda_version() -> Result<u32> {
+    let mut version = 0;
+    // SAFETY: the pointer is to a live local.
+    unsafe { call!(cuDriverGetVersion(&mut version)) }.map(|()| version as u32)
+}
+
+fn named(version: u32) -> String {
+    format!("CUDA {}.{}", version / 1000, version % 1000 / 10)
+}
+
+/// Who else uses a card's memory. The driver counts as taken whatever the kernel has cached there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    Dedicated,
+    /// It is the host's RAM, as on a GB10.
+    Integrated,
+    /// The kernel has it as this NUMA node, as on a GH200.
+    NumaNode(u32),
+}
+
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub(super) device: sys::CUdevice,
+    pub ordinal: usize,
+    pub name: String,
+    /// Major and minor compute capability.
+    pub capability: (u32, u32),
+    pub multiprocessors: usize,
+    pub memory_kind: MemoryKind,
+    /// The version of CUDA that its driver offers, and the driver's own where the kernel gives it.
+    pub driver: String,
+    /// The former, as 1000 times the major part and 10 times the minor.
+    pub cuda_version: u32,
+}
+
+impl Card {
+    /// `ordinal` must be below [`device_count`].
+    pub fn get(ordinal: usize) -> Result<Self> {
+        let (mut device, cuda_version, mut name) = (0, cuda_version()?, [0u8; 256]);
+        // SAFETY: the pointers are to live locals, and the name's length leaves its last byte zero.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as i32))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+        }
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a live local.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
+        };
+        let memory_kind = if cuda_version >= NUMA_DRIVER && attribute(CU_DEVICE_ATTRIBUTE_NUMA_CONFIG)? != 0 {
+            MemoryKind::NumaNode(attribute(CU_DEVICE_ATTRIBUTE_NUMA_ID)?)
+        } else {
+            MemoryKind::Dedicated
+        };
+        let is_integrated = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+        let release = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default();
+        Ok(Self {
+            device,
+            ordinal,
+            cuda_version,
+            driver: format!("{} {release}", named(cuda_version)).trim().into(),
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            capability: (
+                attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            memory_kind: if is_integrated { MemoryKind::Integrated } else { memory_kind },
+        })
+    }
+}
