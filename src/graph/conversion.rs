@@ -17,6 +17,8 @@ pub type AtLoad = Arc<HashSet<usize>>;
 #[derive(Clone, Copy)]
 pub struct Conversion {
     pub identity: usize,
+    /// Counted within its segment. A bundle holds whole layers, and both of a pair.
+    pub bundle: usize,
     pub stored_bytes: usize,
     pub converted_bytes: usize,
     /// Whether it is in a block format and would become BF16.
@@ -44,21 +46,23 @@ impl Graph {
 
     /// Of the weights that a segment reads as they are stored, in the order of their first use.
     pub fn conversions(&self, segment: Segment) -> Vec<Conversion> {
-        let ops = || self.ops(segment).iter().flat_map(Op::parts);
-        let decoded =
-            ops().filter_map(Op::as_linear).flat_map(|layer| &layer.weights).map(|weight| weight.values.buffer);
-        let (used, decoded) = (ops().flat_map(Op::views).map(|view| view.buffer), HashSet::<_>::from_iter(decoded));
-        let mut seen = HashSet::new();
-        let conversion = |buffer| {
+        let layers = self.ops(segment).iter().flat_map(Op::parts).filter_map(Op::as_linear);
+        let decoded = layers.flat_map(|layer| &layer.weights).map(|weight| weight.values.buffer);
+        let (decoded, mut seen) = (HashSet::<_>::from_iter(decoded), HashSet::new());
+        let used = self.visits[segment.0].iter().enumerate().flat_map(|(bundle, visit)| {
+            self.ops(segment)[visit.ops.clone()].iter().flat_map(Op::views).map(move |view| (bundle, view.buffer))
+        });
+        let conversion = |(bundle, buffer)| {
             let (form, stored) = (*self.convertible.get(&buffer)?, self.member_at(buffer)?);
             Some(Conversion {
                 identity: stored.source.identity(),
+                bundle,
                 stored_bytes: stored.bytes(),
                 converted_bytes: Member { form, ..stored.clone() }.bytes(),
                 expands_blocks: form == Form::Widened && stored.source.dtype.block().0 > 1,
                 is_decoded: decoded.contains(&buffer),
             })
         };
-        used.filter(|&buffer| seen.insert(buffer)).filter_map(conversion).collect()
+        used.filter(|&(_, buffer)| seen.insert(buffer)).filter_map(conversion).collect()
     }
 }

@@ -57,10 +57,10 @@ impl Depot {
             .sum()
     }
 
-    /// The identities of the weights that it holds converted.
-    pub fn converted(&self) -> impl Iterator<Item = usize> {
+    /// The identities of the weights that it holds widened to BF16.
+    pub fn widened(&self) -> impl Iterator<Item = usize> {
         let members = self.resident.iter().flat_map(|(bundle, _)| &bundle.members).map(|(.., member)| member);
-        members.filter(|member| member.is_made_on_device()).map(|member| member.source.identity())
+        members.filter(|member| member.form == Form::Widened).map(|member| member.source.identity())
     }
 
     pub fn parked_bytes(&self) -> usize {

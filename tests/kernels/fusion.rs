@@ -1,9 +1,9 @@
-//! Fused kernels against the separate passes that they replace, on the simulated GPU.
+//! Work that is fused, or done once at load, against the separate passes that it replaces, on the simulated GPU.
 
-use fluxcore::graph::{Graph, Program};
-use fluxcore::tensor::cuda::{CompilerOptions, Effort, Gpu};
-use fluxcore::tensor::op::{NormKind, Quantise, RowNorm};
-use fluxcore::tensor::{DType, Device, HostTensor, View};
+use fluxcore::graph::{AtLoad, Depot, Graph, Plan, Program};
+use fluxcore::tensor::cuda::{CompilerOptions, Effort, Gpu, Paths, Selection};
+use fluxcore::tensor::op::{Activation, Epilogue, NormKind, Precision, Quantise, RowNorm};
+use fluxcore::tensor::{Bytes, DType, Device, HostTensor, View, random};
 
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
@@ -32,5 +32,46 @@ fn a_norm_that_quantises_gives_the_bytes_of_a_norm_and_then_a_quantisation() {
         // Each row's values, and its scale.
         let bytes = |view: View| program.read(View { dtype: DType::U8, cols: cols + 4, ..view }).unwrap();
         assert!(bytes(fused) == bytes(separate) && bytes(fused).iter().any(|&byte| byte != 0), "{dtype} {cols}");
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
+fn a_pair_of_layers_gives_the_same_bytes_whichever_of_its_weights_are_converted_at_load() {
+    let gpu = Gpu::first().unwrap().open(&CompilerOptions::default(), Effort::Quick).unwrap();
+    let gpu =
+        gpu.with(Selection { paths: Paths { qmatmul: Some(false), ..Paths::default() }, ..gpu.selection().clone() });
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut tensor =
+        |dtype, rows| HostTensor::new(dtype, rows, 256, Bytes::new(random::weights(&mut rng, dtype, rows * 256, 0.1)));
+    let (x, weights) = (tensor(DType::BF16, 80), [(); 4].map(|()| tensor(DType::Q8_0, 128)));
+    for precision in [Precision::Exact, Precision::Int8, Precision::Fp8] {
+        let run = |converted: &[usize]| {
+            let mut graph = Graph::new(gpu.backend());
+            graph.set_precision(precision);
+            graph.convert_at_load(AtLoad::new(converted.iter().map(|&index| weights[index].identity()).collect()));
+            let (x, out) = (graph.constant(x.clone()), graph.state(DType::BF16, 80, 128));
+            graph.together([0..16, 16..80].into_iter().zip(weights.chunks(2)), |graph, (rows, stack)| {
+                graph.linear_into(
+                    x.slice_rows(rows.clone()),
+                    stack,
+                    Epilogue::Gated(Activation::Silu),
+                    out.slice_rows(rows),
+                );
+            });
+            let segment = graph.end_segment();
+            assert_eq!(graph.conversions(segment).len(), 4 - converted.len());
+
+            let (plan, mut depot) = (Plan::new(&graph), Depot::default());
+            depot.reserve(&gpu, &plan, &Vec::from_iter(plan.resident())).unwrap();
+            depot.load(&gpu, |_| Ok(())).unwrap();
+            assert_eq!(depot.widened().count(), if precision == Precision::Exact { converted.len() } else { 0 });
+            let mut program = Program::new(&gpu, &graph, &plan, &mut depot).unwrap();
+            program.run(segment).and_then(|()| program.read(out)).unwrap()
+        };
+        let expected = run(&[]);
+        for converted in [&[0][..], &[0, 1], &[1, 2], &[0, 1, 2, 3]] {
+            assert!(run(converted) == expected, "{precision:?} {converted:?}");
+        }
     }
 }

@@ -17,7 +17,7 @@ impl Planner<'_> {
     /// to pack them again would mean a reload.
     pub(super) fn conversions(self, candidate: &Candidate) -> Vec<Conversion> {
         let mut all = candidate.image.graph.conversions(candidate.image.step);
-        all.retain(|it| !(it.expands_blocks && it.is_decoded) || self.room.converted.contains(&it.identity));
+        all.retain(|it| !(it.expands_blocks && it.is_decoded) || self.room.widened.contains(&it.identity));
         all
     }
 
@@ -59,12 +59,18 @@ impl Planner<'_> {
             let left = spare.checked_sub(it.converted_bytes.saturating_sub(it.stored_bytes));
             left.map(|left| spare = left).is_some()
         };
+        let affordable = optional.iter().take_while(is_affordable).count();
+        // The two layers of a pair must be cut into the same panels, or they could not share their launches.
+        let in_whole_bundles = |count: usize| match optional.get(count) {
+            Some(next) => optional.partition_point(|it| it.bundle < next.bundle),
+            None => count,
+        };
+        let mut count = in_whole_bundles(affordable);
         // Loading a weight takes scratch, which can be more than the arena of a very small picture.
-        let mut count = optional.iter().take_while(is_affordable).count();
         while count > 0 {
             match with(&optional[..count]) {
                 some if is_free(&some) => return some,
-                _ => count /= 2,
+                _ => count = in_whole_bundles(count / 2),
             }
         }
         least

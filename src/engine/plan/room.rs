@@ -30,8 +30,8 @@ pub struct Room {
     pub has_latents: bool,
     /// The last render had the same text encoder.
     pub has_encoded: bool,
-    /// The identities of the weights that are on the card already, converted.
-    pub converted: HashSet<usize>,
+    /// The identities of the weights that are on the card already, widened to BF16.
+    pub widened: HashSet<usize>,
 }
 
 impl Room {
@@ -47,7 +47,7 @@ impl Room {
         let room = Self::with_more(held_vram as u64, device, ram, options)?;
         let steady = room.vram.zip(kept.budget).filter(|(now, before)| now.abs_diff(*before) < DRIFT_BYTES);
         let vram = steady.map(|(_, before)| before).or(room.vram);
-        Ok(Self { vram, converted: kept.image.weights().converted().collect(), ..room })
+        Ok(Self { vram, widened: kept.image.weights().widened().collect(), ..room })
     }
 
     fn with_more(held: u64, device: &dyn Device, ram: Ram, options: &MemoryOptions) -> Result<Self> {
@@ -74,7 +74,7 @@ impl Room {
             vram_source: String::new(),
             ram,
             is_integrated: false,
-            converted: HashSet::new(),
+            widened: HashSet::new(),
             is_encoded: false,
             has_latents: false,
             has_encoded: false,
