@@ -91,7 +91,7 @@ class Check:
             ("step cache", ["--steps", "12", "--step-cache", "0.1"], [from_ram]),
         ]:
             yield Stage(f"the demo repeats and streams, {name}", partial(self.same_bytes, "demo", flags, [[], *ways]))
-        yield Stage("the demo streams from disk", self.stream_from_disk)
+        yield Stage("an encoder streams from disk", self.stream_from_disk)
         yield Stage("the PTX corpus", self.corpus)
         yield Stage(timed(DEV_INT8), partial(self.time, DEV_INT8))
         yield Stage("compute-sanitizer", self.sanitize, 120)
@@ -210,10 +210,10 @@ class Check:
                 raise Failed(f"{' '.join(way) or 'a second render'} gave other bytes")
 
     def stream_from_disk(self, shell: Shell, data: Data) -> None:
-        # The built-in demo is in no file of its own.
-        folder = _beside("demo/model")
-        from_disk = ["--offload", "--max-pinned-ram", "0", "--page-cache", "0"]
-        self.same_bytes(str(folder), ["--steps", "2"], [from_disk], shell, data)
+        # The built-in demo is in no file of its own, so its encoder is taken from one.
+        from_file = ["--text-encoder", str(_beside("demo/model/text_encoder"))]
+        ways = [from_file, [*from_file, "--page-cache", "0"], [*from_file, "--io-uring", "0"]]
+        self.same_bytes("demo", ["--steps", "2", "--no-metadata"], ways, shell, data)
 
     def corpus(self, shell: Shell, data: Data) -> None:
         runner, corpus = HERE / "ptx-case", _beside("sim/tests/corpus")
