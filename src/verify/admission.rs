@@ -16,7 +16,7 @@ use crate::{Error, Result, Switch};
 /// The subcommand that a child runs.
 pub const COMMAND: &str = "check-native";
 const RECORD: &str = "native";
-/// The cases take seconds, but a child with no cache may have to compile every kernel first.
+/// The cases take tens of seconds, but a child with no cache may have to compile every kernel first.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 type Verdicts = BTreeMap<Family, Verdict>;

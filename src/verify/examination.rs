@@ -51,7 +51,7 @@ fn check(gpu: &Cuda, family: Family) -> Result<()> {
         let is_needed = match case.kind {
             Kind::Ragged => true,
             Kind::Real | Kind::Hostile => effort == Effort::Full,
-            Kind::FullCard { admits } => admits,
+            Kind::FullCard { admits } => admits == Some(family),
         };
         if is_needed && let Err(cause) = case.check(&gpu, rounds, Spacing::Near, |variant| variant.family().is_some()) {
             return Err(Error::new(cause.kind(), format_args!("in the case `{}`, {cause}", case.name)));

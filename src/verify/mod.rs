@@ -41,8 +41,8 @@ pub enum Kind {
     Real,
     /// Values as extreme as trained models have.
     Hostile,
-    /// A whole layer, on every SM. If it `admits`, a native kernel must pass it before its first use.
-    FullCard { admits: bool },
+    /// A whole layer, on every SM. The family that it `admits` must pass it before its first use.
+    FullCard { admits: Option<Family> },
 }
 
 pub struct Case {

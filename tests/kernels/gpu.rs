@@ -139,7 +139,7 @@ fn the_full_card_cases_give_every_sm_several_tiles_of_each_kernel_that_does_a_st
     {
         // The shapes follow the number of SMs, and a few keep the inputs small.
         let card = Selection::new(Machine { multiprocessors: 6, ..Machine::named(name) });
-        let is_needed = |case: &Case| name == "l40s" || case.kind == Kind::FullCard { admits: true };
+        let is_needed = |case: &Case| name == "l40s" || matches!(case.kind, Kind::FullCard { admits: Some(_) });
         let cases = full_card_cases(6, Effort::Full).into_iter().filter(is_needed);
         let launches = cases.flat_map(|case| case.variants(&card, 0, Spacing::Near)).flat_map(|variant| {
             let busy = variant.launches().filter(|launch| launch.tiles.max(launch.blocks()) >= 2 * 6);

@@ -4,7 +4,7 @@
 use super::linear::{gated, heads, paired, plain, residual};
 use super::{Case, Fixture, Kind, Table, attention, image};
 use crate::tensor::DType::{BF16, Q8_0};
-use crate::tensor::cuda::Effort;
+use crate::tensor::cuda::{Effort, Family};
 use crate::tensor::op::Activation::{GeluTanh, Silu};
 use crate::tensor::op::{ConvKind, HEAD_SIZE, Linear, Pairing, Precision};
 use crate::tensor::{DType, View};
@@ -40,6 +40,7 @@ pub fn full_card_cases(multiprocessors: usize, effort: Effort) -> Vec<Case> {
         if (precision, name) == (Precision::Fp8, "gated") {
             continue;
         }
+        let admits = admits.then_some(Family::of(precision));
         t.add(Kind::FullCard { admits }, &format!("full card: {format_name}, {name}, a pair"), move |f| {
             if precision == Precision::Int8 {
                 f.coarsen();
@@ -51,10 +52,12 @@ pub fn full_card_cases(multiprocessors: usize, effort: Effort) -> Vec<Case> {
             paired(f, parts)
         });
     }
-    t.add(Kind::FullCard { admits: true }, "full card: attention", move |f| {
+    t.add(Kind::FullCard { admits: Some(Family::Attention) }, "full card: attention", move |f| {
         attention::attention(f, [tokens; 2], [width / HEAD_SIZE; 2], false, 2.0)
     });
-    for (name, admits, kind) in [("conv", true, image::SAME), ("conv, upsample", false, ConvKind::Upsample)] {
+    for (name, admits, kind) in
+        [("conv", Some(Family::Conv), image::SAME), ("conv, upsample", None, ConvKind::Upsample)]
+    {
         t.add(Kind::FullCard { admits }, &format!("full card: {name}"), move |f| {
             image::conv(f, [image_height, 256 / kind.parities()], [channels; 2], kind)
         });
