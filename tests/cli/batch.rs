@@ -210,7 +210,7 @@ fn a_picture_that_changes_during_the_batch_fails_its_job() {
     let [first, second] = [1, 2].map(|seed| small_run(seed).render().bytes);
     run.input("x.png", first);
     let mut running = run.start();
-    running.wait_for(|outcome| outcome.stderr.contains("to render"));
+    running.wait_for(|outcome| outcome.stderr.contains("1 of 101: "));
     running.signal("STOP");
     run.input("x.png", second);
     running.signal("CONT");
