@@ -8,6 +8,10 @@ use crate::tensor::{DType, HostTensor, View};
 const QUERY_TILE: usize = 2048;
 
 impl Graph {
+    pub(super) fn push_int8_attention(&mut self, _: Attention) {
+        todo!()
+    }
+
     pub(super) fn push_plain_attention(&mut self, op: Attention) {
         let Attention { q, k, v, head_size, scale, .. } = op;
         let head_of = |view: View, head: usize| view.slice_cols(head * head_size..(head + 1) * head_size);

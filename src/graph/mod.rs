@@ -211,6 +211,7 @@ impl Graph {
     fn lower(&mut self, op: Op, rows: usize) {
         match (op, &self.backend) {
             (Op::Linear(layer), _) => self.push_linear(layer, rows),
+            (Op::Attention(op), _) if op.is_int8 => self.push_int8_attention(op),
             (Op::Attention(op), Backend::Cuda(gpu)) if gpu.paths.attention == AttentionPath::Math => {
                 self.push_plain_attention(op);
             }

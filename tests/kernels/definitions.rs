@@ -4,6 +4,8 @@ use fluxcore::tensor::op::*;
 use fluxcore::tensor::{DType, View};
 use fluxcore::verify::Fixture;
 
+use crate::int8_attention;
+
 type Row = Vec<f64>;
 
 /// Returns the output of the fixture's operation, row by row.
@@ -14,6 +16,8 @@ pub fn evaluate(fixture: &Fixture) -> Vec<f32> {
 fn evaluate_alone(inputs: &Inputs, op: &Op) -> Vec<f32> {
     let rows = match op {
         Op::Pair(_) | Op::Quantise(_) | Op::Repack(_) => unreachable!("no case is one"),
+        Op::QuantiseHeads(_) | Op::Int8Attention(_) => return int8_attention::evaluate(inputs.0, op),
+        Op::Attention(Attention { is_int8: true, .. }) => return int8_attention::evaluate(inputs.0, op),
         Op::Linear(op) => inputs.linear(op),
         Op::Conv(op) => inputs.conv(op),
         Op::Attention(op) => inputs.attention(op),

@@ -8,6 +8,7 @@ mod definitions;
 mod fusion;
 mod gpu;
 mod imports;
+mod int8_attention;
 mod layers;
 mod plans;
 

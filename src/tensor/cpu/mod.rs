@@ -6,6 +6,7 @@
 mod attention;
 mod conv;
 mod gemm;
+mod int8_attention;
 mod linear;
 mod math;
 mod memory;
@@ -122,6 +123,8 @@ impl OpList {
                 Op::Pair(_) => unreachable!("pairs do not nest"),
                 Op::Conv(op) => conv::conv(simd, op, at),
                 Op::Attention(op) => attention::attention(simd, op, at),
+                Op::QuantiseHeads(op) => int8_attention::quantise_heads(simd, op, at),
+                Op::Int8Attention(op) => int8_attention::attention(simd, op, at),
                 Op::Softmax(op) => norm::softmax(simd, op, at),
                 Op::RowNorm(op) => norm::row_norm(simd, op, at),
                 Op::GroupNorm(op) => norm::group_norm(simd, op, at),

@@ -33,6 +33,7 @@ impl Instruction {
     pub(super) fn module(self, group: KernelGroup) -> &'static str {
         match (self, group) {
             (Self::Wgmma, KernelGroup::Attention) => "attention_sm90.cu",
+            (_, KernelGroup::Int8Attention) => "attention_int8_sm90.cu",
             (Self::Wgmma, _) => "gemm_sm90.cu",
             (Self::Tcgen05, KernelGroup::Attention) => "attention_sm100.cu",
             (Self::Tcgen05, KernelGroup::Int8) => "gemm_sm100_int8.cu",
@@ -51,10 +52,12 @@ pub enum KernelGroup {
     Fp8,
     Conv,
     Attention,
+    #[serde(rename = "int8-attention")]
+    Int8Attention,
 }
 
 impl KernelGroup {
-    pub const ALL: [Self; 5] = [Self::Bf16, Self::Int8, Self::Fp8, Self::Conv, Self::Attention];
+    pub const ALL: [Self; 6] = [Self::Bf16, Self::Int8, Self::Fp8, Self::Conv, Self::Attention, Self::Int8Attention];
 
     /// Returns the group of the linear layers that have this precision.
     pub fn of(precision: Precision) -> Self {
@@ -66,7 +69,7 @@ impl KernelGroup {
     }
 
     pub fn name(self) -> &'static str {
-        ["bf16", "int8", "fp8", "conv", "attention"][self as usize]
+        ["bf16", "int8", "fp8", "conv", "attention", "int8-attention"][self as usize]
     }
 }
 

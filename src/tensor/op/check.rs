@@ -24,6 +24,8 @@ impl Op {
                 expect([op.q, op.out], BF16, op.q.shape());
                 expect([op.k, op.v], BF16, op.k.shape());
             }
+            Self::QuantiseHeads(op) => op.check(),
+            Self::Int8Attention(op) => op.check(),
             Self::Softmax(op) => {
                 assert!(op.scale > 0.0);
                 if let Some((bias, first)) = op.bias {

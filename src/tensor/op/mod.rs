@@ -3,23 +3,23 @@
 //! Activations are BF16. Vectors (biases, gains, modulation) are FP32 matrices of one row. Each operation works in FP32
 //! and rounds once, on every back end.
 
+mod attention;
 mod check;
 mod image;
+mod int8_attention;
 mod linear;
 mod quantise;
 mod weight;
 
+pub use attention::{Attention, HEAD_SIZE, NARROW_HEAD_SIZE, Softmax};
 pub use image::{Conv, ConvKind, GroupNorm, MAX_GROUP_NORM_COLS, Moments, Tiles};
+pub use int8_attention::{Int8Attention, QuantiseHeads};
 pub use linear::{Activation, Epilogue, Heads, Linear, LowRank, Pairing};
 pub use quantise::{Precision, Quantise, Repack};
 pub use weight::Weight;
 
 use super::View;
 
-/// Every attention head in FLUX and its decoder-style text encoders is this wide.
-pub const HEAD_SIZE: usize = 128;
-/// The attention heads of T5 and CLIP are this wide.
-pub const NARROW_HEAD_SIZE: usize = 64;
 /// The longest row that [`RowNorm`] takes.
 pub const MAX_NORM_COLS: usize = 8192;
 
@@ -28,6 +28,8 @@ pub enum Op {
     Linear(Linear),
     Conv(Conv),
     Attention(Attention),
+    QuantiseHeads(QuantiseHeads),
+    Int8Attention(Int8Attention),
     Softmax(Softmax),
     RowNorm(RowNorm),
     GroupNorm(GroupNorm),
@@ -55,57 +57,7 @@ macro_rules! into_op {
     )*};
 }
 into_op!(Linear Conv Attention Softmax RowNorm GroupNorm Convert Dequantise Patch Quantise RopeTable EulerStep Unpatchify);
-into_op!(Repack AddScaled Distance);
-
-/// `softmax(scale * q k^T + bias) v` for each head. Query heads share key heads in consecutive groups. To hide padding,
-/// pass only the rows of `k` and `v` that count.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Attention {
-    pub q: View,
-    pub k: View,
-    pub v: View,
-    /// The width of a head: [`HEAD_SIZE`] or [`NARROW_HEAD_SIZE`].
-    pub head_size: usize,
-    pub scale: f32,
-    /// Query `i` sees only keys `0..=i`.
-    pub causal: bool,
-    /// A relative position bias, for narrow heads only. It is FP32 with a row for each head: query `i` and key `j` take
-    /// column `j - i + q.rows - 1`.
-    pub bias: Option<View>,
-    pub out: View,
-}
-
-impl Attention {
-    /// Makes an attention with the usual scale, and no mask or bias.
-    pub fn new([q, k, v]: [View; 3], head_size: usize, out: View) -> Self {
-        Self { q, k, v, head_size, scale: (head_size as f32).sqrt().recip(), causal: false, bias: None, out }
-    }
-}
-
-/// `softmax(scale * scores + bias)` along each row, from FP32 to BF16.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Softmax {
-    pub scores: View,
-    pub scale: f32,
-    /// A causal mask: with `Some(n)`, row `i` sees only columns `0..=i + n`.
-    pub diagonal: Option<usize>,
-    /// A bias as one FP32 row and an offset `n`: row `i` and column `j` take its value at `j - i + n`.
-    pub bias: Option<(View, usize)>,
-    pub out: View,
-    /// A second output, which receives the error of rounding the first to BF16.
-    pub rest: Option<View>,
-}
-
-impl Softmax {
-    pub fn new(scores: View, scale: f32, out: View) -> Self {
-        Self { scores, scale, diagonal: None, bias: None, out, rest: None }
-    }
-
-    /// Returns how many columns a row sees.
-    pub fn visible(&self, row: usize) -> usize {
-        self.diagonal.map_or(usize::MAX, |diagonal| row + diagonal + 1).min(self.out.cols)
-    }
-}
+into_op!(Repack AddScaled Distance QuantiseHeads Int8Attention);
 
 /// Normalises each row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -263,6 +215,8 @@ impl Op {
             Self::Linear(Linear { out, .. })
             | Self::Conv(Conv { out, .. })
             | Self::Attention(Attention { out, .. })
+            | Self::QuantiseHeads(QuantiseHeads { out, .. })
+            | Self::Int8Attention(Int8Attention { out, .. })
             | Self::Softmax(Softmax { out, .. })
             | Self::RowNorm(RowNorm { out, .. })
             | Self::GroupNorm(GroupNorm { out, .. })
@@ -286,6 +240,8 @@ impl Op {
             Self::Linear(op) => op.inputs(),
             Self::Conv(op) => op.operands(),
             Self::Attention(op) => [op.q, op.k, op.v].into_iter().chain(op.bias).collect(),
+            Self::QuantiseHeads(op) => op.operands(),
+            Self::Int8Attention(op) => op.operands(),
             Self::Softmax(op) => [op.scores].into_iter().chain(op.bias.map(|bias| bias.0)).chain(op.rest).collect(),
             Self::RowNorm(op) => match op.kind {
                 NormKind::Modulated { shift, scale } => vec![op.x, shift, scale],
@@ -321,6 +277,7 @@ impl Op {
             Self::Linear(op) => [op.x.rows, op.x.depth() + op.lora_rank(), op.weight_rows()],
             Self::Conv(op) => [op.kind.windows(op.x.rows), op.weights.rows, op.weights.cols],
             Self::Attention(op) => [op.q.rows, op.k.rows, 2 * op.q.cols],
+            Self::Int8Attention(op) => [op.out.rows, op.keys, 2 * op.out.cols],
             Self::Pair(pair) => return pair.iter().map(Self::flop).sum(),
             _ => return 0,
         };

@@ -8,7 +8,7 @@ use crate::tensor::DType::{self, BF16, Q8_0};
 use crate::tensor::View;
 use crate::tensor::cuda::KernelGroup;
 use crate::tensor::op::Activation::{GeluTanh, Silu};
-use crate::tensor::op::{ConvKind, HEAD_SIZE, Linear, Pairing};
+use crate::tensor::op::{Attention, ConvKind, HEAD_SIZE, Linear, Pairing};
 use crate::verify::{Case, Fixture, Kind};
 use crate::{Effort, Precision};
 
@@ -56,6 +56,9 @@ pub fn full_card_cases(multiprocessors: usize, effort: Effort) -> Vec<Case> {
     }
     t.add(Kind::FullCard { required_for: Some(KernelGroup::Attention) }, "full card: attention", move |f| {
         attention::attention(f, [tokens; 2], [width / HEAD_SIZE; 2], false, 2.0)
+    });
+    t.add(Kind::FullCard { required_for: Some(KernelGroup::Int8Attention) }, "full card: INT8 attention", move |f| {
+        Attention { is_int8: true, ..attention::attention(f, [tokens; 2], [width / HEAD_SIZE; 2], false, 2.0) }
     });
     let convs = [("conv", Some(KernelGroup::Conv), image::SAME), ("conv, upsample", None, ConvKind::Upsample)];
     for (name, required_for, kind) in convs {

@@ -3,6 +3,7 @@
 mod attention;
 mod full_card;
 mod image;
+mod int8_attention;
 mod linear;
 mod norm;
 mod pointwise;
@@ -16,7 +17,8 @@ use super::Case;
 /// Returns the cases that are small enough for any device.
 pub fn cases() -> Vec<Case> {
     let mut table = Table::default();
-    for add in [linear::add, quantised::add, image::add, attention::add, norm::add, pointwise::add] {
+    for add in [linear::add, quantised::add, image::add, attention::add, int8_attention::add, norm::add, pointwise::add]
+    {
         add(&mut table);
     }
     table.0

@@ -6,6 +6,7 @@
 mod arguments;
 mod attention;
 mod conv;
+mod int8_attention;
 mod linear;
 mod norm;
 mod peak;
@@ -55,6 +56,8 @@ impl Dispatcher {
             }],
             Op::Conv(op) => vec![self.conv(op, at)],
             Op::Attention(op) => vec![self.attention(op, at)],
+            Op::QuantiseHeads(op) => int8_attention::quantise_heads(op, at),
+            Op::Int8Attention(op) => vec![self.int8_attention(op, at)],
             Op::Softmax(op) => vec![attention::softmax(op, at)],
             Op::RowNorm(op) => vec![norm::row_norm(op, at)],
             Op::GroupNorm(op) => norm::group_norm(op, at),
