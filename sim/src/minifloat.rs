@@ -150,6 +150,22 @@ pub fn nearest_bf16(x: f32) -> u32 {
     if x.is_nan() { 0x7fff } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16 }
 }
 
+/// Rounds to the nearest E2M1, with ties to even. The format has neither infinity nor NaN, so a NaN becomes +6.
+#[inline(always)]
+pub fn nearest_e2m1(x: f32) -> u32 {
+    // The values are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and the code is the number of midpoints below `x`.
+    let size = x.abs();
+    let passed = [size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5, size > 5.0];
+    if x.is_nan() { 7 } else { x.to_bits() >> 31 << 3 | passed.into_iter().map(u32::from).sum::<u32>() }
+}
+
+/// Decodes the E2M1 in the low four bits to the bits of an FP16.
+#[inline(always)]
+pub fn e2m1_as_f16(code: u32) -> u32 {
+    let magnitude = code & 7;
+    (code & 8) << 12 | if magnitude < 2 { magnitude * 0x3800 } else { 0x3800 + (magnitude << 9) }
+}
+
 /// Computes `2^x` to within a rounding of `f32`. Unlike libm's it vectorises, which attention needs for speed.
 #[inline(always)]
 pub fn exp2(x: f32) -> f32 {

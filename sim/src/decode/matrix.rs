@@ -1,16 +1,16 @@
-//! `mma`, `ldmatrix` and `stmatrix`. The fragment layouts are in [`fragments`].
+//! `mma`, `ldmatrix`, `stmatrix` and `movmatrix`. The fragment layouts are in [`fragments`].
 
 use super::decoder::{Decoded, Decoder, inlined, unimplemented};
-use super::operands::{elements, immediate};
-use crate::arch::Features;
-use crate::exec::mma::fragments::{self, Fragment, Multiply, Scales};
-use crate::exec::{ALL_LANES, Fault, LANES, Members, Outcome, Reg, WarpContext, Words, mask_of};
+use crate::exec::mma::fragments::{self, Fragment, Multiply, RegsC, RegsD};
+use crate::exec::mma::nibbles::{self, NibbleType};
+use crate::exec::mma::regroup;
+use crate::exec::{ALL_LANES, LANES, Members, Reg, WarpContext, Words};
 use crate::minifloat::{Format, Rounding};
 use crate::ptx::{Operand, Space, Type};
 
 /// The registers of `d = a * b + c`.
 #[derive(Clone, Copy)]
-struct Mma {
+pub(super) struct Mma {
     d: [Reg; 4],
     a: [Reg; 4],
     b: [Reg; 2],
@@ -19,7 +19,7 @@ struct Mma {
 
 impl Mma {
     #[inline(always)]
-    fn run(&self, warp: &mut WarpContext, multiply: impl Multiply) {
+    pub(super) fn run(&self, warp: &mut WarpContext, multiply: impl Multiply) {
         let (Self { a, b, c, .. }, registers) = (self, &warp.registers);
         let d = multiply(
             [registers.cells(a[0]), registers.cells(a[1]), registers.cells(a[2]), registers.cells(a[3])],
@@ -40,38 +40,7 @@ impl Mma {
     }
 }
 
-/// The operands `scale-data, {byte-id, thread-id}` of A or B.
-#[derive(Clone, Copy)]
-struct ScaleOperands {
-    data: Reg,
-    byte: Selector,
-    thread: Selector,
-}
-
-/// A `byte-id` or `thread-id`, which picks one of `choices`.
-#[derive(Clone, Copy)]
-struct Selector {
-    reg: Reg,
-    choices: u16,
-}
-
-impl Selector {
-    /// The ISA defines neither a value out of range nor lanes that disagree.
-    #[inline(always)]
-    fn read(self, warp: &WarpContext) -> Outcome<usize> {
-        let cells = warp.registers.cells::<u32>(self.reg);
-        let value = cells[0] as u16;
-        match mask_of(|lane| cells[lane] as u16 != value || value >= self.choices) {
-            0 => Ok(value.into()),
-            wrong => {
-                let cause = format!("a scale selector must be below {} and the same in every lane", self.choices);
-                Err(Fault::misuse(wrong.trailing_zeros() as usize, cause))
-            }
-        }
-    }
-}
-
-fn fp8_formats(names: [&str; 2]) -> Decoded<[Format; 2]> {
+pub(super) fn fp8_formats(names: [&str; 2]) -> Decoded<[Format; 2]> {
     let format = |name| match name {
         "e4m3" => Ok(Format::E4M3),
         "e5m2" => Ok(Format::E5M2),
@@ -81,13 +50,15 @@ fn fp8_formats(names: [&str; 2]) -> Decoded<[Format; 2]> {
 }
 
 impl<'a> Decoder<'a> {
-    pub(super) fn mma(&mut self) -> Decoded {
-        self.whole_warp()?;
-        self.require(80)?;
+    /// Takes what every form of `mma` has in common.
+    pub(super) fn begin_mma(&mut self) -> Decoded {
         self.mma_positions.push(self.instructions.len());
-        if self.take("block_scale") {
-            return self.block_scaled_mma();
-        }
+        self.whole_warp()?;
+        self.require(80)
+    }
+
+    pub(super) fn mma(&mut self) -> Decoded {
+        self.begin_mma()?;
         let saturates = self.current.modifiers.contains(&"s32") && self.take("satfinite");
         let form = std::mem::take(&mut self.current.modifiers);
         let [shape, "row", "col", d_type, a_type, b_type, c_type] = form[..] else {
@@ -101,6 +72,10 @@ impl<'a> Decoder<'a> {
             ("m16n8k8", "f32", "tf32", "tf32") => self.mma_into_f32::<1>(Format::TF32)?,
             ("m16n8k32", "s32", "s8" | "u8", "s8" | "u8") => {
                 self.integer_mma([a_type == "s8", b_type == "s8"], saturates)?
+            }
+            ("m16n8k64", "s32", "s4" | "u4", "s4" | "u4") => {
+                let types = [a_type, b_type].map(|name| if name == "s4" { NibbleType::S4 } else { NibbleType::U4 });
+                self.nibble_mma(types, saturates)?
             }
             ("m16n8k32", "f32", _, _) => self.mma_fp8(fp8_formats([a_type, b_type])?)?,
             _ => return unimplemented("this form"),
@@ -125,55 +100,6 @@ impl<'a> Decoder<'a> {
             Ok(())
         });
         Ok(())
-    }
-
-    /// Decodes an MXFP8 MMA, in which the 32 k of a row of A, or of a column of B, share one scale.
-    fn block_scaled_mma(&mut self) -> Decoded {
-        let target = self.module.target;
-        if target.sm / 10 != 12 || target.features == Features::Portable {
-            return Err(format!("this needs sm_120a or sm_120f, and the target is {target}"));
-        }
-        self.expect(&["kind::mxf8f6f4"])?;
-        self.expect(&["m16n8k32"])?;
-        self.take("scale_vec::1X");
-        let form = std::mem::take(&mut self.current.modifiers);
-        let ["row", "col", "f32", a_type, b_type, "f32", "ue8m0"] = form[..] else {
-            return unimplemented("this form");
-        };
-        let formats = fp8_formats([a_type, b_type])?;
-        let [d, a, b, c, a_scales, a_selectors, b_scales, b_selectors] = self.operands()?;
-        let scales =
-            [self.scale_operands(&a_scales, &a_selectors, 2)?, self.scale_operands(&b_scales, &b_selectors, 4)?];
-        let (mma, bf16) = (self.fragments([d, a, b, c], Type::F32)?, fragments::bf16_mma());
-        inlined!(self.emit(), move |warp| {
-            let mut selected = [Scales { data: [0; LANES], byte: 0, thread: 0 }; 2];
-            for (selected, ScaleOperands { data, byte, thread }) in selected.iter_mut().zip(scales) {
-                let data = *warp.registers.cells(data);
-                *selected = Scales { data, byte: byte.read(warp)?, thread: thread.read(warp)? };
-            }
-            inlined!(mma.run(warp), |a, b, c| {
-                let product = fragments::multiply_fp8(a, b, [&[0; LANES]; 4], formats, bf16);
-                fragments::add_scaled(&product, &selected, c)
-            });
-            Ok(())
-        });
-        Ok(())
-    }
-
-    fn scale_operands(&mut self, data: &Operand<'a>, selectors: &Operand<'a>, threads: u16) -> Decoded<ScaleOperands> {
-        let selectors = elements(selectors, 2)?;
-        Ok(ScaleOperands {
-            data: self.source(data, Type::B32)?,
-            byte: self.selector(&selectors[0], 4)?,
-            thread: self.selector(&selectors[1], threads)?,
-        })
-    }
-
-    fn selector(&mut self, operand: &Operand<'a>, choices: u16) -> Decoded<Selector> {
-        if immediate(operand).is_ok_and(|value| value >= choices.into()) {
-            return Err(format!("a scale selector must be below {choices}"));
-        }
-        Ok(Selector { reg: self.source(operand, Type::U16)?, choices })
     }
 
     /// Emits an MMA with `P` elements to a register, each in the top bits of its share.
@@ -212,14 +138,16 @@ impl<'a> Decoder<'a> {
     fn integer_mma(&mut self, signed: [bool; 2], saturates: bool) -> Decoded {
         let (mma, bf16) = (self.mma_operands(Type::S32)?, fragments::bf16_mma());
         inlined!(self.emit_mma(mma), move |a, b, c| {
-            // Thirty-two products cannot overflow; only adding C can.
-            let mut d = fragments::multiply_integers(a, b, signed, bf16);
-            for (d, c) in d.iter_mut().zip(c) {
-                for (d, &c) in d.iter_mut().zip(c) {
-                    *d = if saturates { (*d as i32).saturating_add(c as i32) as u32 } else { d.wrapping_add(c) };
-                }
-            }
-            d
+            add_integers(fragments::multiply_integers(a, b, signed, bf16), c, saturates)
+        });
+        Ok(())
+    }
+
+    fn nibble_mma(&mut self, types: [NibbleType; 2], saturates: bool) -> Decoded {
+        let mma = self.mma_operands(Type::S32)?;
+        inlined!(self.emit_mma(mma), move |a, b, c| {
+            let product = nibbles::multiply_integers(&regroup::words_of_a(a), &regroup::words_of_b(b), types);
+            add_integers(regroup::fragment(&product), c, saturates)
         });
         Ok(())
     }
@@ -236,7 +164,7 @@ impl<'a> Decoder<'a> {
         self.fragments(operands, accumulator)
     }
 
-    fn fragments(&mut self, [d, a, b, c]: [Operand<'a>; 4], accumulator: Type) -> Decoded<Mma> {
+    pub(super) fn fragments(&mut self, [d, a, b, c]: [Operand<'a>; 4], accumulator: Type) -> Decoded<Mma> {
         Ok(Mma {
             a: array(&self.sources(&a, 4, Type::B32)?),
             b: array(&self.sources(&b, 2, Type::B32)?),
@@ -281,6 +209,22 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
+    pub(super) fn move_matrix(&mut self) -> Decoded {
+        self.require(75)?;
+        self.whole_warp()?;
+        self.expect(&["m8n8"])?;
+        self.expect(&["trans"])?;
+        self.expect_type(&[Type::B16])?;
+        let [d, a] = self.operands()?;
+        let (a, d) = (self.source(&a, Type::B32)?, self.destination(&d, Type::B32)?);
+        inlined!(self.emit(), move |warp| {
+            let transposed = fragments::transpose(warp.registers.cells(a));
+            warp.registers.write(d, &transposed, ALL_LANES);
+            Ok(())
+        });
+        Ok(())
+    }
+
     /// Takes the number of matrices, whether they are transposed, and the state space.
     fn matrix_modifiers(&mut self) -> Decoded<(usize, bool, Option<Space>)> {
         self.whole_warp()?;
@@ -295,6 +239,17 @@ impl<'a> Decoder<'a> {
         self.expect(&["sync"])?;
         self.expect(&["aligned"]).map(drop)
     }
+}
+
+/// The products of one instruction cannot overflow; only adding C can.
+#[inline(always)]
+fn add_integers(mut d: RegsD, c: RegsC, saturates: bool) -> RegsD {
+    for (d, c) in d.iter_mut().zip(c) {
+        for (d, &c) in d.iter_mut().zip(c) {
+            *d = if saturates { (*d as i32).saturating_add(c as i32) as u32 } else { d.wrapping_add(c) };
+        }
+    }
+    d
 }
 
 fn array<const N: usize>(registers: &[Reg]) -> [Reg; N] {

@@ -34,9 +34,7 @@ pub use memory::{
 };
 pub use program::{Guard, Instruction, Members, Op, Program};
 pub use read_only_registers::{BlockPosition, ReadOnlyReg};
-pub use registers::{
-    ALL_LANES, LANES, Lane, Mask, POISON, Reg, RegisterFile, Registers, WARPGROUP, Words, each_lane, mask_of,
-};
+pub use registers::{ALL_LANES, LANES, Lane, Mask, POISON, Reg, RegisterFile, WARPGROUP, Words, each_lane, mask_of};
 pub use state::Slot;
 pub use vector_clock::{
     AsyncQueue, AsyncToken, Clock, HappensBefore, MAX_MBARRIERS, MAX_WARPS, Timestamp, VectorClock, WHOLE_WARP,

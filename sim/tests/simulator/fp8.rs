@@ -20,7 +20,7 @@ const NUMBERS: [(f64, [u8; 2]); 7] = [
 const E4M3: usize = 0;
 const E5M2: usize = 1;
 
-fn noise(seed: usize, i: usize, j: usize) -> usize {
+pub fn noise(seed: usize, i: usize, j: usize) -> usize {
     let x = ((seed << 16 | i << 8 | j) as u32).wrapping_mul(0x9e37_79b9);
     ((x ^ x >> 15).wrapping_mul(0x85eb_ca6b) >> 16) as usize
 }
@@ -31,7 +31,7 @@ fn element(side: usize, line: usize, k: usize) -> (f64, [u8; 2]) {
 }
 
 /// The row and column of an accumulator.
-fn place(lane: usize, register: usize) -> (usize, usize) {
+pub fn place(lane: usize, register: usize) -> (usize, usize) {
     (lane / 4 + 8 * (register / 2), 2 * (lane % 4) + register % 2)
 }
 
@@ -51,6 +51,11 @@ fn mma(target: &str, form: &str, formats: [usize; 2], scales: [[[u8; 4]; 32]; 2]
         _ => scales[r - 10][lane],
     };
     let input = Vec::from_iter((0..12 * 32).map(|word| u32::from_le_bytes(register(word / 32, word % 32))));
+    Ok(run_mma(target, form, &input, tail)?.into_iter().map(f32::from_bits).collect())
+}
+
+/// Runs one `mma`. The `input` is the registers of A, B, C and the two scales, each for the whole warp.
+pub fn run_mma(target: &str, form: &str, input: &[u32], tail: &str) -> Result<Vec<u32>> {
     let loads = String::from_iter((0..12).map(|r| format!("ld.global.b32 %r{r}, [%in+{}];", 128 * r)));
     let stores = String::from_iter((0..4).map(|r| format!("st.global.b32 [%out+{}], %r{};", 128 * r, 12 + r)));
     let body = format!(
@@ -60,9 +65,9 @@ fn mma(target: &str, form: &str, formats: [usize; 2], scales: [[[u8; 4]; 32]; 2]
     );
     let mut gpu = card(target.trim_end_matches(['a', 'f']));
     let function = load(&mut gpu, &kernel(target, &body))?;
-    let buffers = [buffer_of(&mut gpu, &input), buffer_of(&mut gpu, &[0; 128])];
+    let buffers = [buffer_of(&mut gpu, input), buffer_of(&mut gpu, &[0; 128])];
     launch(&mut gpu, function, shape(1, 32), buffers, NULL)?;
-    Ok(read(&mut gpu, buffers[1], 128, NULL)?.into_iter().map(f32::from_bits).collect())
+    read(&mut gpu, buffers[1], 128, NULL)
 }
 
 /// `scale(row, column) * (A * B) + C`, in the order that [`mma`] returns.

@@ -114,6 +114,10 @@ fn conversions_round_once_and_saturate() {
         ("cvt.rn.bf16x2.f32 %r0, 0f3f818000, 0f3f808000;", 0x3f82_3f80),
         ("cvt.rn.relu.f16x2.f32 %r0, -1.0, 1.0;", 0x0000_3c00),
         ("cvt.f32.f16 %r0, 0x0001;", 0x3380_0000),
+        ("cvt.pack.sat.u8.s32.b32 %r0, 300, -1, 0xabcd1234;", 0x1234_ff00),
+        ("cvt.pack.sat.s8.s32.b32 %r0, -300, -2, 0xabcd1234;", 0x1234_80fe),
+        ("cvt.pack.sat.u4.s32.b32 %r0, 9, 16, 0xabcd1234;", 0xcd12_349f),
+        ("cvt.pack.sat.s4.s32.b32 %r0, 9, -9, 0xabcd1234;", 0xcd12_3478),
     ]);
 }
 
@@ -126,6 +130,48 @@ fn narrow_and_wide_elements_keep_their_order_through_memory() {
         ("ld.global.v2.u64 {%d0, %d1}, [%in]; mov.b64 {_, %r0}, %d1;", 103),
         ("atom.global.cas.b32 %r1, [%in], 100, 5; atom.global.or.b32 %r1, [%in], 8; ld.global.u32 %r0, [%in];", 13),
     ]);
+}
+
+#[test]
+fn movmatrix_transposes_a_fragment() {
+    // Lane `l` holds the elements `2l` and `2l + 1` of a matrix that counts along its rows.
+    let body = "mad.lo.u32 %r1, %t, 0x20002, 0x10000; movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r1;";
+    let transposed = |index: u32| index % 8 * 8 + index / 8;
+    assert_eq!(run(32, body), each(32, |lane| transposed(2 * lane + 1) << 16 | transposed(2 * lane)));
+}
+
+#[test]
+fn stmatrix_stores_a_fragment_or_its_transpose_from_hopper_on() {
+    let body = "mad.lo.u32 %r1, %t, 0x20002, 0x10000; mad.lo.u32 %r2, %t, 16, %smem;
+        stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%r2], {%r1}; bar.warp.sync -1; ld.shared.u32 %r0, [%own];";
+    let on_hopper = |body: &str| run_on(&mut card("sm_90"), "sm_90", shape(1, 32), body);
+    let transposed = |index: u32| index % 8 * 8 + index / 8;
+    assert_eq!(on_hopper(body), each(32, |lane| transposed(2 * lane + 1) << 16 | transposed(2 * lane)));
+    assert_eq!(on_hopper(&body.replace(".trans", "")), each(32, |lane| (2 * lane + 1) << 16 | (2 * lane)));
+    assert_fails(run(32, body), simgpu::Code::InvalidPtx, "needs sm_90");
+}
+
+#[test]
+fn cp_async_copies_4_or_8_bytes() {
+    for (bytes, last) in [(4, 100), (8, 101)] {
+        let body = format!(
+            "cp.async.ca.shared.global [%own], [%in], {bytes}; cp.async.wait_all; ld.shared.u32 %r0, [%own+{}];",
+            bytes - 4
+        );
+        assert_eq!(run(1, &body), Ok(vec![last]));
+    }
+}
+
+#[test]
+fn an_integer_mma_gives_each_operand_its_own_signedness() {
+    for (types, product) in [("u8.s8", 254 * -3), ("s8.u8", -2 * 253), ("s8.s8", 6)] {
+        let body = format!(
+            "mov.b32 %r4, 0xfefefefe; mov.b32 %r5, 0xfdfdfdfd; mov.b32 %r6, 1;
+            mma.sync.aligned.m16n8k32.row.col.s32.{types}.s32 {{%r1, %r2, %r3, %r0}},
+                {{%r4, %r4, %r4, %r4}}, {{%r5, %r5}}, {{%r6, %r6, %r6, %r6}};"
+        );
+        assert_eq!(run(32, &body), each(32, |_| (32 * product + 1) as u32), "{types}");
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod clusters;
 mod corpus;
 mod counters;
 mod fault_injection;
+mod four_bit;
 mod fp8;
 mod instructions;
 mod kernel_faults;

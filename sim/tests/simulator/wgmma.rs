@@ -70,6 +70,19 @@ fn it_gives_the_bits_of_mma_sync() {
 }
 
 #[test]
+fn it_gives_the_bits_of_mma_sync_for_8_bit_types_too() {
+    for (types, sum, scales) in [("s32.u8.s8", "s32", ""), ("s32.s8.s8", "s32", ""), ("f32.e4m3.e4m3", "f32", ", 1, 1")]
+    {
+        let by_wgmma = multiplier().with("k16.f32.bf16.bf16", &format!("k32.{types}"));
+        let by_wgmma = by_wgmma.with(", 1, 1, 0, 0;", &format!("{scales};")).with(", 1, 1, 0;", &format!("{scales};"));
+        let by_mma = by_mma().with("k16.row.col.f32.bf16.bf16.f32", &format!("k32.row.col.{types}.{sum}"));
+        // The mask leaves no E4M3 that is a NaN.
+        let run = |kernel| scrambled(kernel).with("0x87ff87ff", "0x86fe86fe").run().unwrap();
+        assert_eq!(run(&by_wgmma), run(&by_mma), "{types}");
+    }
+}
+
+#[test]
 fn its_registers_are_out_of_reach_until_the_wait_that_covers_it() {
     let accumulator = "an accumulator of a wgmma in flight";
     multiplier().with("/* between */", "mov.b32 %r1, %r4;").fails(accumulator);

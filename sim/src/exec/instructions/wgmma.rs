@@ -3,9 +3,9 @@
 //! Fragments are those of [`crate::exec::mma::fragments`]: A is one of them, and D is one for every 8 columns.
 
 use crate::exec::memory::{MatrixDescriptor, MatrixLoader};
-use crate::exec::mma::{ATile, Accumulation, Accumulators, BTile, MAX_B_TILES, OperandFormat, RawTile, columns};
+use crate::exec::mma::{ATile, Accumulation, Accumulators, BTile, MAX_B_TILES, OperandFormat, RawTile, regroup};
 use crate::exec::state::{OperandRole, Slot};
-use crate::exec::{ALL_LANES, AsyncQueue, LANES, Outcome, Reg, Registers, WARPGROUP, WHOLE_WARP, WarpContext};
+use crate::exec::{ALL_LANES, AsyncQueue, Outcome, Reg, WARPGROUP, WHOLE_WARP, WarpContext};
 
 pub struct Wgmma {
     pub d: Vec<Reg>,
@@ -52,11 +52,18 @@ impl WarpContext<'_> {
             a_tile.load_tiles(&raw[2 * quarter..], op.formats[0]);
         }
         loader.read(&b, &mut raw[..op.d.len() / 4])?;
-        for (raw, d) in raw.iter().zip(op.d.as_chunks().0) {
+        for (raw, d) in raw.iter().zip(op.d.as_chunks::<4>().0) {
             tile.fill(raw, op.formats[1]);
-            let mut acc = if scale_d { columns_of(&self.registers, d) } else { Accumulators::default() };
+            let cells = |index: usize| self.registers.cells::<u32>(d[index]);
+            let mut acc = if scale_d {
+                regroup::accumulators([cells(0), cells(1), cells(2), cells(3)])
+            } else {
+                Accumulators::default()
+            };
             a_tile.multiply(&tile, accumulation, &mut acc);
-            write_fragment(&mut self.registers, d, &acc);
+            for (&reg, values) in d.iter().zip(&regroup::fragment(&acc)) {
+                self.registers.write(reg, values, ALL_LANES);
+            }
         }
         self.status.wgmmas += 1;
         self.counters.wgmma += 1;
@@ -73,26 +80,5 @@ impl WarpContext<'_> {
 
     fn matrix(&self, descriptor: Reg, format: OperandFormat) -> Outcome<MatrixDescriptor> {
         MatrixDescriptor::of_wgmma(self.uniform(descriptor)?, format).map_err(|cause| self.misuse(cause))
-    }
-}
-
-/// Registers `odd` and `2 + odd` of a fragment, end to end, are 16 rows of the columns `2t + odd`.
-#[inline(always)]
-fn columns_of(registers: &Registers, d: &[Reg; 4]) -> Accumulators {
-    let mut acc = Accumulators::default();
-    for odd in 0..2 {
-        let halves = [*registers.cells::<u32>(d[odd]), *registers.cells::<u32>(d[2 + odd])];
-        [acc[odd], acc[2 + odd], acc[4 + odd], acc[6 + odd]] = columns::from_rows(bytemuck::cast_ref(&halves));
-    }
-    acc
-}
-
-#[inline(always)]
-fn write_fragment(registers: &mut Registers, d: &[Reg; 4], acc: &Accumulators) {
-    for odd in 0..2 {
-        let rows = columns::to_rows(&[acc[odd], acc[2 + odd], acc[4 + odd], acc[6 + odd]]);
-        let [upper, lower]: [[u32; LANES]; 2] = bytemuck::cast(rows);
-        registers.write(d[odd], &upper, ALL_LANES);
-        registers.write(d[2 + odd], &lower, ALL_LANES);
     }
 }

@@ -236,52 +236,6 @@ fn bytes_to_bf16(register: &Fragment, side: usize, as_bf16: impl Fn(usize, u8) -
     bytemuck::cast(registers)
 }
 
-/// The scales of one operand of a block-scaled `mma`, and the selectors that say which of them apply.
-#[derive(Clone, Copy)]
-pub struct Scales {
-    pub data: Fragment,
-    pub byte: usize,
-    pub thread: usize,
-}
-
-impl Scales {
-    /// A UE8M0 is `2^(byte - 127)`, or a NaN if it is all ones.
-    #[inline(always)]
-    fn in_lane(&self, lane: usize) -> f64 {
-        match self.data[lane].to_le_bytes()[self.byte] {
-            u8::MAX => f64::NAN,
-            exponent => f64::from_bits((u64::from(exponent) + 1023 - 127) << 52),
-        }
-    }
-}
-
-/// Adds `A * B` to C, with one scale for each row of A and one for each column of B.
-///
-/// ```text
-/// row g + 8h of A   lane 4g + 2 thread + h
-/// column n of B     lane 4n + thread
-/// ```
-#[inline(always)]
-pub fn add_scaled(product: &RegsD, [a, b]: &[Scales; 2], c: RegsC) -> RegsD {
-    let (mut rows, mut columns) = ([[0.0; LANES]; 2], [[0.0; LANES]; 2]);
-    for which in 0..2 {
-        let row: [f64; 4] = std::array::from_fn(|t| b.in_lane(4 * (2 * t + which) + b.thread));
-        for g in 0..8 {
-            rows[which][4 * g..][..4].fill(a.in_lane(4 * g + 2 * a.thread + which));
-            columns[which][4 * g..][..4].copy_from_slice(&row);
-        }
-    }
-    let mut d = [[0; LANES]; 4];
-    for (i, d) in d.iter_mut().enumerate() {
-        for lane in 0..LANES {
-            // Two scales can leave the range of FP32 where the scaled product does not.
-            let scaled = f64::from(f32::from_bits(product[i][lane])) * rows[i / 2][lane] * columns[i % 2][lane];
-            d[lane] = ((scaled + f64::from(f32::from_bits(c[i][lane]))) as f32).to_bits();
-        }
-    }
-    d
-}
-
 /// Transposes an 8 x 8 matrix of 16-bit elements, held two to a lane in row-major order.
 #[inline(always)]
 pub fn transpose(matrix: &Fragment) -> Fragment {

@@ -1,7 +1,10 @@
 //! The arithmetic of the tensor cores, as pure functions of their operands.
 
+pub mod block_scales;
 pub mod columns;
 pub mod fragments;
+pub mod nibbles;
+pub mod regroup;
 mod tile;
 mod truncation;
 mod types;
