@@ -1,8 +1,9 @@
 //! Blackwell's `tcgen05`: tensor memory and the MMAs that accumulate in it.
 
-use super::decoder::{Decoded, Decoder, inlined};
+use super::decoder::{Decoded, Decoder, inlined, unimplemented};
 use super::mbarrier::OWN_SHARED;
 use super::operands::immediate;
+use crate::exec::mma::block_scales::Fp4Scaling;
 use crate::exec::{Address, MmaKind, Tcgen05Mma, Tcgen05OperandA, TmemShape, TmemTransfer};
 use crate::ptx::{Operand, Space, Type};
 
@@ -14,6 +15,8 @@ impl<'a> Decoder<'a> {
             return Ok(());
         } else if self.take("mma") {
             return self.tcgen05_mma();
+        } else if self.take("cp") {
+            return self.copy_scales();
         } else if self.take("commit") {
             return self.commit_mmas();
         }
@@ -60,16 +63,23 @@ impl<'a> Decoder<'a> {
     }
 
     /// Decodes `[d], a, b, idesc, {disable-output-lane}, enable-input-d`, where the masks may be left out.
+    ///
+    /// A block-scaled MMA has `[scale-A], [scale-B]` in place of the masks.
     fn tcgen05_mma(&mut self) -> Decoded {
         self.mma_positions.push(self.instructions.len());
         let cta_pair = self.cta_group()?;
-        let kind = match self.expect(&["kind::f16", "kind::f8f6f4", "kind::i8"])? {
+        let kind = match self.expect(&["kind::f16", "kind::f8f6f4", "kind::i8", "kind::mxf4", "kind::mxf4nvf4"])? {
             "kind::f16" => MmaKind::F16,
             "kind::f8f6f4" => MmaKind::F8,
-            _ => self.require_specific(&[100]).map(|()| MmaKind::I8)?,
+            "kind::i8" => self.require_specific(&[100]).map(|()| MmaKind::I8)?,
+            kind => MmaKind::Fp4(self.fp4_scaling(kind)?),
         };
-        let mut disabled = Vec::new();
-        if let Some(Operand::Vector(_)) = self.current.operands.get(4) {
+        let (mut disabled, mut scales) = (Vec::new(), None);
+        if let MmaKind::Fp4(scaling) = kind {
+            let [d, a, b, idesc, of_a, of_b, enable_input_d] = self.operands()?;
+            scales = Some((scaling, [self.tmem_address(&of_a)?, self.tmem_address(&of_b)?]));
+            self.current.operands = vec![d, a, b, idesc, enable_input_d];
+        } else if let Some(Operand::Vector(_)) = self.current.operands.get(4) {
             let masks = self.current.operands.remove(4);
             disabled = self.sources(&masks, if cta_pair { 8 } else { 4 }, Type::B32)?;
         }
@@ -87,7 +97,34 @@ impl<'a> Decoder<'a> {
             disabled,
             enable_input_d: self.source(&enable_input_d, Type::Pred)?,
         };
-        inlined!(self.emit(), move |warp| warp.tcgen05_mma(&op));
+        match scales {
+            Some((scaling, scales)) => inlined!(self.emit(), move |warp| warp.tcgen05_fp4_mma(&op, scaling, scales)),
+            None => inlined!(self.emit(), move |warp| warp.tcgen05_mma(&op)),
+        }
+        Ok(())
+    }
+
+    fn fp4_scaling(&mut self, kind: &str) -> Decoded<Fp4Scaling> {
+        self.expect(&["block_scale"])?;
+        let size = self.take_any(&["block16", "block32", "scale_vec::4X", "scale_vec::2X"]);
+        // A family target has only the spelling `.blockN`.
+        if size.is_some_and(|size| size.starts_with("scale_vec")) {
+            self.require_specific(&[100, 103])?;
+        }
+        match (kind, size) {
+            ("kind::mxf4nvf4", Some("block16" | "scale_vec::4X")) => Ok(Fp4Scaling::Nvfp4),
+            (_, Some("block32" | "scale_vec::2X")) | ("kind::mxf4", None) => Ok(Fp4Scaling::Mxfp4),
+            _ => unimplemented("this form"),
+        }
+    }
+
+    fn copy_scales(&mut self) -> Decoded {
+        let cta_pair = self.cta_group()?;
+        self.expect(&["32x128b"])?;
+        self.expect(&["warpx4"])?;
+        let [target, source] = self.operands()?;
+        let (target, source) = (self.tmem_address(&target)?, self.source(&source, Type::B64)?);
+        self.emit_scalar(move |warp| warp.copy_scales(target, source, cta_pair));
         Ok(())
     }
 

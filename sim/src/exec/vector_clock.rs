@@ -55,6 +55,7 @@ impl fmt::Display for Timestamp {
 pub enum AsyncQueue {
     Wgmma,
     BulkStore,
+    /// This queue also holds `tcgen05.cp`.
     Tcgen05Mma,
     Tcgen05Ld,
     Tcgen05St,
@@ -109,7 +110,7 @@ impl fmt::Display for AsyncToken {
         let (operation, wait) = match self.queue() {
             AsyncQueue::Wgmma => ("wgmma", "wgmma.wait_group"),
             AsyncQueue::BulkStore => ("TMA store", "cp.async.bulk.wait_group"),
-            AsyncQueue::Tcgen05Mma => ("tcgen05.mma", "wait on the mbarrier of its tcgen05.commit"),
+            AsyncQueue::Tcgen05Mma => ("tcgen05.cp or tcgen05.mma", "wait on the mbarrier of its tcgen05.commit"),
             AsyncQueue::Tcgen05Ld => ("tcgen05.ld", "tcgen05.wait::ld"),
             AsyncQueue::Tcgen05St => ("tcgen05.st", "tcgen05.wait::st"),
             AsyncQueue::Mbarrier => {

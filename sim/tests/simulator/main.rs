@@ -21,6 +21,7 @@ mod rig;
 mod sampling;
 mod streams;
 mod tcgen05;
+mod tcgen05_fp4;
 mod tma;
 mod truncation;
 mod warps;

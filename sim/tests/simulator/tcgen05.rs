@@ -44,7 +44,7 @@ fn it_gives_the_bits_of_mma_sync() {
 
 #[test]
 fn its_result_and_operands_are_out_of_reach_until_its_commit_has_been_waited_for() {
-    let running = "a tcgen05.mma by warp 0 may still be running";
+    let running = "a tcgen05.cp or tcgen05.mma by warp 0 may still be running";
     multiplier().with(&wait("%bar"), "bar.sync 0;").fails(&format!("read of column 480, lanes 0 to 15: {running}"));
     multiplier().with(COMMIT, &format!("{COMMIT} {}", mma("%d0", 1))).fails(running);
     multiplier().with(COMMIT, &format!("setp.eq.u32 %p1, %t, 1; {}", COMMIT.replace("%first", "%p1"))).fails(running);

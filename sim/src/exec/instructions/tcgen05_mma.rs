@@ -1,4 +1,4 @@
-//! `tcgen05.mma` and `tcgen05.commit`, which one thread issues for its block or for a pair of blocks.
+//! `tcgen05.mma`, which one thread issues for its block or for a pair of blocks.
 //!
 //! Column `n` of D is the `n`th column of tensor memory from its address. A in tensor memory is packed into 8 columns.
 //!
@@ -8,22 +8,13 @@
 //! M = 256   .cta_group::2: each block has 128 rows of A and D, and half of the N rows of B
 //! ```
 
-use super::shared::SharedLocation;
-use crate::error::Code;
-use crate::exec::memory::{Address, LANE_GROUPS, MatrixDescriptor, MatrixLoader, TmemAccess};
-use crate::exec::mma::{
-    ATile, Accumulation, Accumulators, BTile, ElementType, K_BYTES, MAX_B_TILES, OperandFormat, RawTile, TILE_M, TILE_N,
-};
-use crate::exec::state::Signal;
-use crate::exec::{AsyncQueue, AsyncToken, Fault, Outcome, Reg, WarpContext, each_lane};
-use crate::minifloat::Format;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MmaKind {
-    F16,
-    F8,
-    I8,
-}
+use super::tcgen05_descriptor::{InstructionDescriptor, MmaKind};
+use super::tcgen05_pipeline::Issued;
+use super::tcgen05_scales::ScaleTile;
+use crate::exec::memory::{Address, LANE_GROUPS, TmemAccess};
+use crate::exec::mma::block_scales::{Fp4Columns, Fp4Rows, Fp4Scaling};
+use crate::exec::mma::{ATile, Accumulators, BTile, K_BYTES, MAX_B_TILES, RawTile, TILE_M, TILE_N, regroup};
+use crate::exec::{Outcome, Reg, WarpContext, each_lane};
 
 pub enum Tcgen05OperandA {
     Descriptor(Reg),
@@ -42,111 +33,35 @@ pub struct Tcgen05Mma {
     pub enable_input_d: Reg,
 }
 
-/// This is the decoded `idesc` operand.
-struct InstructionDescriptor {
-    m: usize,
-    n: usize,
-    formats: [OperandFormat; 2],
-    accumulation: Accumulation,
-}
-
-impl InstructionDescriptor {
-    fn decode(bits: u32, kind: MmaKind, cta_pair: bool) -> Result<Self, String> {
-        let field = |first: u32, width: u32| (bits >> first) as usize % (1 << width);
-        let refuse = |what: &str| format!("the instruction descriptor {bits:#x} has {what}");
-        // Sparsity, the reserved bits and the shift of `.ws`; then negation for integers, or saturation for floats.
-        let for_other_kinds = if kind == MmaKind::I8 { 0b11 << 13 } else { 1 << 3 };
-        if bits & (0b111 | 1 << 6 | 1 << 23 | 0b111 << 29 | for_other_kinds) != 0 {
-            return Err(refuse("bits that are reserved or not implemented"));
-        }
-        let format = |side: u32| {
-            let element = match (kind, field(7 + 3 * side, 3)) {
-                (MmaKind::F16, 0) => ElementType::Float(Format::F16),
-                (MmaKind::F16, 1) => ElementType::Float(Format::BF16),
-                (MmaKind::F8, 0) => ElementType::Float(Format::E4M3),
-                (MmaKind::F8, 1) => ElementType::Float(Format::E5M2),
-                (MmaKind::I8, 0) => ElementType::U8,
-                (MmaKind::I8, 1) => ElementType::S8,
-                _ => return Err(refuse("an input type that is wrong or not implemented")),
-            };
-            Ok(OperandFormat { element, negated: field(13 + side, 1) != 0, mn_major: field(15 + side, 1) != 0 })
-        };
-        let formats = [format(0)?, format(1)?];
-        if kind == MmaKind::F16 && formats[0].element != formats[1].element {
-            return Err(refuse("different 16-bit types for A and B"));
-        }
-        let accumulation = match (kind, field(4, 2)) {
-            (MmaKind::F16 | MmaKind::F8, 1) => Accumulation::Float,
-            (MmaKind::I8, 2) if field(3, 1) != 0 => Accumulation::Saturating,
-            (MmaKind::I8, 2) => Accumulation::Wrapping,
-            _ => return Err(refuse("an accumulator type that is wrong or not implemented")),
-        };
-        let (m, n) = (16 * field(24, 5), 8 * field(17, 6));
-        let step = match (m, cta_pair) {
-            (64, false) if kind != MmaKind::I8 || n <= 32 => 8,
-            (256, true) if kind == MmaKind::I8 => 32,
-            (64 | 128, false) | (256, true) => 16,
-            _ => return Err(refuse(&format!("M = {m}, which is wrong or not implemented for this .cta_group"))),
-        };
-        if !(1..=256).contains(&n) || !n.is_multiple_of(step) {
-            return Err(refuse(&format!("N = {n}, which is not a multiple of {step} up to 256")));
-        }
-        Ok(Self { m, n, formats, accumulation })
-    }
-
-    /// Returns the lane groups that hold one block's rows at `address`, and their first column.
-    fn locate(&self, address: u64) -> Result<(Vec<usize>, usize), String> {
-        let (lane, step) = (address as usize >> 16, if self.m == 64 { 2 } else { 1 });
-        if lane != 0 && (self.m, lane) != (64, TILE_M) {
-            return Err(format!("a matrix of {} rows cannot start at lane {lane} of tensor memory", self.m));
-        }
-        Ok(((lane / TILE_M..LANE_GROUPS).step_by(step).collect(), address as usize & 0xffff))
-    }
-}
-
 /// This is one thread's MMA, with its register operands read.
 struct IssuedMma {
+    issued: Issued,
     idesc: InstructionDescriptor,
-    ranks: std::ops::Range<usize>,
-    token: AsyncToken,
-    lane: usize,
+    /// D lies in these lane groups of each block, from this column on.
+    groups: Vec<usize>,
+    first: usize,
+    enable_input_d: bool,
 }
 
 impl WarpContext<'_> {
     #[inline(always)]
     pub fn tcgen05_mma(&mut self, op: &Tcgen05Mma) -> Outcome {
         for lane in each_lane(self.active) {
-            let issue = self.issue(op, lane)?;
-            let (&IssuedMma { ref idesc, token, .. }, refuse) = (&issue, |cause| Fault::misuse(lane, cause));
-            let b = self.descriptor(op.b, idesc.formats[1], lane)?;
-            let enable_input_d = self.registers.cells::<u32>(op.enable_input_d)[lane] != 0;
-            let (groups, first) = idesc.locate(self.addresses(op.d)[lane]).map_err(refuse)?;
-
-            let mut a_tiles = vec![ATile::default(); issue.ranks.len() * groups.len()];
-            for (rank, a_tiles) in issue.ranks.clone().zip(a_tiles.chunks_mut(groups.len())) {
-                self.read_a(&op.a, &issue, rank, a_tiles)?;
-                for &group in &groups {
-                    let access = TmemAccess { group, columns: first..first + idesc.n, token, clock: self.clock, lane };
-                    self.blocks.get(rank).tensor.write(&access, enable_input_d).map_err(refuse)?;
-                }
+            let mma = self.issue_mma(op, lane)?;
+            let IssuedMma { issued, idesc, groups, .. } = &mma;
+            let mut a_tiles = vec![ATile::default(); issued.ranks.len() * groups.len()];
+            for (rank, a_tiles) in issued.ranks.clone().zip(a_tiles.chunks_mut(groups.len())) {
+                self.read_a(&op.a, &mma, rank, a_tiles)?;
             }
+            self.claim_d(&mma)?;
 
             let accumulation = self.accumulation(idesc.accumulation, idesc.formats);
             let (mut raw, mut tile) = ([RawTile::EMPTY; MAX_B_TILES], BTile::default());
-            let raw = &mut raw[..idesc.n / TILE_N];
-            for (rank, share) in issue.ranks.clone().zip(raw.chunks_mut(idesc.n / TILE_N / issue.ranks.len())) {
-                self.loader(&issue, rank).read(&b, share)?;
-            }
-            for (index, raw) in raw.iter().enumerate() {
+            for (index, raw) in self.read_b(op.b, &mma, &mut raw)?.iter().enumerate() {
                 tile.fill(raw, idesc.formats[1]);
-                for (rank, a_tiles) in issue.ranks.clone().zip(a_tiles.chunks(groups.len())) {
-                    let tensor = &mut self.blocks.get(rank).tensor;
-                    for (a_tile, &group) in a_tiles.iter().zip(&groups) {
-                        let acc = &mut tensor.cells_from(group, first).as_chunks_mut().0[index];
-                        if !enable_input_d {
-                            *acc = Accumulators::default();
-                        }
-                        a_tile.multiply(&tile, accumulation, acc);
+                for (rank, a_tiles) in issued.ranks.clone().zip(a_tiles.chunks(groups.len())) {
+                    for (a_tile, &group) in a_tiles.iter().zip(groups) {
+                        a_tile.multiply(&tile, accumulation, self.tile_of_d(&mma, rank, group, index));
                     }
                 }
             }
@@ -154,63 +69,92 @@ impl WarpContext<'_> {
         Ok(())
     }
 
-    /// Arrives once at each mbarrier, on behalf of all the MMAs that the thread has issued.
-    pub fn commit_mmas(&mut self, mbarrier: Address, cta_mask: Option<Reg>) -> Outcome {
+    /// Runs a block-scaled MMA. The `scales` of A come first, and then those of B.
+    #[inline(always)]
+    pub fn tcgen05_fp4_mma(&mut self, op: &Tcgen05Mma, scaling: Fp4Scaling, scales: [Address; 2]) -> Outcome {
         for lane in each_lane(self.active) {
-            let location = self.locate_mbarrier(mbarrier, lane)?;
-            // It cannot speak for another lane's MMAs, which hold up the warp's queue until that lane commits.
-            self.status.mma_issuers &= !(1 << lane);
-            let covered = (self.status.mma_issuers == 0).then(|| self.clock.commit(AsyncQueue::Tcgen05Mma));
-            for rank in self.cta_mask(cta_mask, location.rank, lane)? {
-                let id = self.find_mbarrier(SharedLocation { rank, ..location }, lane)?;
-                self.note_remote_access(rank, lane);
-                self.release_to(id, 1 << lane, covered);
-                self.signal(id, Signal { arrivals: 1, bytes: 0 }, lane)?;
+            let mma = self.issue_mma(op, lane)?;
+            let IssuedMma { issued, idesc, .. } = &mma;
+            let Tcgen05OperandA::Descriptor(a) = op.a else {
+                return Err(issued.refuse("an FP4 A in tensor memory is not implemented"));
+            };
+            let a = self.tcgen05_matrix(a, idesc.formats[0], issued)?;
+            let a_scales = self.scale_tile(&mma, scaling, scales, 0)?;
+            let b_scales = self.scale_tile(&mma, scaling, scales, 1)?;
+            self.claim_d(&mma)?;
+
+            let (mut raw_a, mut raw_b) = ([RawTile::EMPTY; 2 * LANE_GROUPS], [RawTile::EMPTY; MAX_B_TILES]);
+            let raw_b = self.read_b(op.b, &mma, &mut raw_b)?;
+            for rank in issued.ranks.clone() {
+                self.tcgen05_loader(issued, rank).read(&a, &mut raw_a)?;
+                let of_rows = self.read_scales(&a_scales, issued, rank)?;
+                let of_columns = self.read_scales(&b_scales, issued, rank)?;
+                for (group, [upper, lower]) in raw_a.as_chunks().0.iter().enumerate() {
+                    let words = regroup::words_of_rows(&bytemuck::cast([upper.0, lower.0]));
+                    let a = Fp4Rows { words, scales: of_rows.as_chunks().0[group] };
+                    for (index, (raw, &scales)) in raw_b.iter().zip(of_columns.as_chunks().0).enumerate() {
+                        let b = Fp4Columns { words: bytemuck::cast(raw.0), scales };
+                        scaling.multiply(&a, &b, self.tile_of_d(&mma, rank, group, index));
+                    }
+                }
             }
         }
         Ok(())
     }
 
-    fn issue(&mut self, op: &Tcgen05Mma, lane: usize) -> Outcome<IssuedMma> {
-        self.check_pair(op.cta_pair)?;
-        let value = |reg: Reg| self.registers.cells::<u32>(reg)[lane];
+    fn issue_mma(&mut self, op: &Tcgen05Mma, lane: usize) -> Outcome<IssuedMma> {
+        let issued = self.issue_tcgen05("tcgen05.mma read", op.cta_pair, lane)?;
+        let (value, refuse) = (|reg: Reg| self.registers.cells::<u32>(reg)[lane], |cause| issued.refuse(cause));
         if op.disabled.iter().any(|&mask| value(mask) != 0) {
-            return Err(Fault::misuse(lane, "disabling output lanes is not implemented"));
+            return Err(issued.refuse("disabling output lanes is not implemented"));
         }
-        let idesc = InstructionDescriptor::decode(value(op.idesc), op.kind, op.cta_pair);
-        let idesc = idesc.map_err(|cause| Fault::misuse(lane, cause))?;
-        let (own, token) = (self.blocks.rank(), self.clock.token(AsyncQueue::Tcgen05Mma));
-        if op.cta_pair && own % 2 != 0 {
-            return Err(Fault::misuse(lane, "an MMA of a pair is implemented only from its block of even rank"));
-        }
-        let ranks = own..own + 1 + usize::from(op.cta_pair);
-        for rank in ranks.clone() {
-            self.blocks.check(rank).map_err(|cause| Fault::new(Code::IllegalAddress, lane, cause))?;
-            self.blocks.get(rank).outstanding.add(token);
-        }
-        self.status.mma_issuers |= 1 << lane;
+        let idesc = InstructionDescriptor::decode(value(op.idesc), op.kind, op.cta_pair).map_err(refuse)?;
+        let (groups, first) = idesc.locate(self.addresses(op.d)[lane]).map_err(refuse)?;
+        let enable_input_d = value(op.enable_input_d) != 0;
         self.counters.tcgen05_mma += 1;
-        Ok(IssuedMma { idesc, ranks, token, lane })
+        Ok(IssuedMma { issued, idesc, groups, first, enable_input_d })
+    }
+
+    fn claim_d(&mut self, mma: &IssuedMma) -> Outcome {
+        let (&Issued { token, lane, .. }, columns) = (&mma.issued, mma.first..mma.first + mma.idesc.n);
+        for rank in mma.issued.ranks.clone() {
+            for &group in &mma.groups {
+                let access = TmemAccess { group, columns: columns.clone(), token, clock: self.clock, lane };
+                let claimed = self.blocks.get(rank).tensor.write(&access, mma.enable_input_d);
+                claimed.map_err(|cause| mma.issued.refuse(cause))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns eight columns of D, which are cleared if the MMA does not add to them.
+    #[inline(always)]
+    fn tile_of_d(&mut self, mma: &IssuedMma, rank: usize, group: usize, index: usize) -> &mut Accumulators {
+        let acc = &mut self.blocks.get(rank).tensor.cells_from(group, mma.first).as_chunks_mut().0[index];
+        if !mma.enable_input_d {
+            *acc = Accumulators::default();
+        }
+        acc
     }
 
     #[inline(always)]
-    fn read_a(&mut self, a: &Tcgen05OperandA, issue: &IssuedMma, rank: usize, a_tiles: &mut [ATile]) -> Outcome {
-        let (&IssuedMma { token, lane, .. }, format) = (issue, issue.idesc.formats[0]);
-        let refuse = |cause| Fault::misuse(lane, cause);
+    fn read_a(&mut self, a: &Tcgen05OperandA, mma: &IssuedMma, rank: usize, a_tiles: &mut [ATile]) -> Outcome {
+        let (issued @ &Issued { token, lane, .. }, format) = (&mma.issued, mma.idesc.formats[0]);
+        let refuse = |cause| issued.refuse(cause);
         match *a {
             Tcgen05OperandA::Descriptor(descriptor) => {
-                let a = self.descriptor(descriptor, format, lane)?;
+                let a = self.tcgen05_matrix(descriptor, format, issued)?;
                 let mut raw = [RawTile::EMPTY; 2 * LANE_GROUPS];
-                self.loader(issue, rank).read(&a, &mut raw[..2 * a_tiles.len()])?;
+                self.tcgen05_loader(issued, rank).read(&a, &mut raw[..2 * a_tiles.len()])?;
                 for (a_tile, halves) in a_tiles.iter_mut().zip(raw.chunks(2)) {
                     a_tile.load_tiles(halves, format);
                 }
             }
             Tcgen05OperandA::Tensor(_) if format.mn_major => {
-                return Err(refuse("A in tensor memory must be K-major".into()));
+                return Err(issued.refuse("A in tensor memory must be K-major"));
             }
             Tcgen05OperandA::Tensor(address) => {
-                let (groups, first) = issue.idesc.locate(self.addresses(address)[lane]).map_err(refuse)?;
+                let (groups, first) = mma.idesc.locate(self.addresses(address)[lane]).map_err(refuse)?;
                 for (group, a_tile) in groups.into_iter().zip(a_tiles) {
                     let access =
                         TmemAccess { group, columns: first..first + K_BYTES / 4, token, clock: self.clock, lane };
@@ -222,13 +166,32 @@ impl WarpContext<'_> {
         Ok(())
     }
 
-    fn descriptor(&self, reg: Reg, format: OperandFormat, lane: usize) -> Outcome<MatrixDescriptor> {
-        let descriptor = MatrixDescriptor::of_tcgen05(self.registers.cells::<u64>(reg)[lane], format);
-        descriptor.map_err(|cause| Fault::misuse(lane, cause))
+    /// Reads B into the start of `raw`, with an equal share from each block.
+    fn read_b<'r>(&mut self, b: Reg, mma: &IssuedMma, raw: &'r mut [RawTile]) -> Outcome<&'r [RawTile]> {
+        let IssuedMma { issued, idesc, .. } = mma;
+        let (b, raw) = (self.tcgen05_matrix(b, idesc.formats[1], issued)?, &mut raw[..idesc.n / TILE_N]);
+        for (rank, share) in issued.ranks.clone().zip(raw.chunks_mut(idesc.n / TILE_N / issued.ranks.len())) {
+            self.tcgen05_loader(issued, rank).read(&b, share)?;
+        }
+        Ok(raw)
     }
 
-    fn loader(&mut self, issue: &IssuedMma, rank: usize) -> MatrixLoader<'_> {
-        let (shared, &IssuedMma { token, lane, .. }) = (&mut self.blocks.get(rank).shared, issue);
-        MatrixLoader { name: "tcgen05.mma read", shared, clock: self.clock, token, lane }
+    /// Locates the scales of A (side 0) or of B (side 1).
+    fn scale_tile(
+        &self,
+        mma: &IssuedMma,
+        scaling: Fp4Scaling,
+        scales: [Address; 2],
+        side: usize,
+    ) -> Outcome<ScaleTile> {
+        let IssuedMma { issued, idesc, first, .. } = mma;
+        let (lines, byte) = ([LANE_GROUPS * TILE_M, idesc.n][side], idesc.scale_bytes[side]);
+        let tile = ScaleTile::at(self.addresses(scales[side])[issued.lane], side, lines, byte..byte + scaling.count());
+        let tile = tile.map_err(|cause| issued.refuse(cause))?;
+        let columns = tile.columns();
+        if columns.start < first + idesc.n && *first < columns.end {
+            return Err(issued.refuse(format!("the scales in columns {columns:?} overlap the accumulator")));
+        }
+        Ok(tile)
     }
 }

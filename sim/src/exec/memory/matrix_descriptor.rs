@@ -1,4 +1,4 @@
-//! The matrices that `wgmma` and `tcgen05.mma` read from shared memory, as their descriptors lay them out.
+//! The matrices that `wgmma` and `tcgen05` read from shared memory, as their descriptors lay them out.
 //!
 //! One instruction is 32 bytes deep in k. Here a "row" is one m of A or one n of B. With `W` the span of the swizzle,
 //! the chunk of 16 bytes that holds an element is this far from the start, before its address is swizzled:
@@ -93,6 +93,16 @@ impl MatrixLoader<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Reads the first 16 bytes of each of the first 32 rows of a K-major matrix.
+    pub fn first_chunks(&mut self, matrix: &MatrixDescriptor) -> Outcome<[[u8; CHUNK]; LANES]> {
+        let mut rows = [[0; CHUNK]; LANES];
+        for (tile, rows) in rows.chunks_mut(TILE_N).enumerate() {
+            let both = matrix.chunks::<{ 2 * TILE_N }>(tile);
+            self.gather(&std::array::from_fn::<_, TILE_N, _>(|row| both[2 * row]), rows)?;
+        }
+        Ok(rows)
     }
 
     #[inline(always)]

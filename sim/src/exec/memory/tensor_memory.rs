@@ -54,7 +54,7 @@ pub struct TmemAccess<'a> {
 }
 
 impl TmemAccess<'_> {
-    /// The MMAs of one warp form a pipeline, and take effect in the order of their issue.
+    /// The MMAs and copies of one warp form a pipeline, and take effect in the order of their issue.
     fn is_queued_behind(&self, other: AsyncToken) -> bool {
         other.shares_queue_with(self.token) && other.queue() == AsyncQueue::Tcgen05Mma
     }
@@ -129,7 +129,7 @@ impl TensorMemory {
         Ok(&self.cells[range])
     }
 
-    /// Claims cells for a store, or for an MMA that `adds` to them or not.
+    /// Claims cells for a store or a copy, or for an MMA that `adds` to them or not.
     pub fn write(&mut self, access: &TmemAccess, adds: bool) -> Result<(), String> {
         let range = self.locate("write", access)?;
         // Neighbours mostly have the same history, and then the same verdict.

@@ -79,7 +79,6 @@ pub enum Fp4Scaling {
 }
 
 /// These are 16 rows of an FP4 A. Each has a word of scales, with the first in its lowest byte.
-#[derive(Clone, Copy, Default)]
 pub struct Fp4Rows {
     pub words: WordsA,
     pub scales: Column,

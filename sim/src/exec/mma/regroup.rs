@@ -1,9 +1,11 @@
-//! Moves operands between the registers of [`super::fragments`] and the columns that the tile arithmetic works on.
+//! Moves operands between the order in which they are held and the columns that the tile arithmetic works on.
+//!
+//! [`super::fragments`] gives the layouts of the registers.
 
 use super::columns;
 use super::fragments::{RegsA, RegsB, RegsC, RegsD};
-use super::nibbles::{WordsA, WordsB};
-use super::types::Accumulators;
+use super::nibbles::{WORDS, WordsA, WordsB};
+use super::types::{Accumulators, TILE_M};
 
 /// Registers `odd` and `2 + odd` of a fragment, end to end, are 16 rows of the columns `2t + odd`.
 #[inline(always)]
@@ -31,6 +33,12 @@ pub fn fragment(acc: &Accumulators) -> RegsD {
 pub fn words_of_a(a: RegsA) -> WordsA {
     let (first, second) = ([*a[0], *a[1]], [*a[2], *a[3]]);
     bytemuck::cast([columns::from_rows(bytemuck::cast_ref(&first)), columns::from_rows(bytemuck::cast_ref(&second))])
+}
+
+/// Takes the words of A from 16 whole rows.
+#[inline(always)]
+pub fn words_of_rows(rows: &[[u32; WORDS]; TILE_M]) -> WordsA {
+    std::array::from_fn(|word| std::array::from_fn(|row| rows[row][word]))
 }
 
 /// Quad `n` of register `half` of B holds the words `4 half + t` of column `n`.
