@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import four_bit
 import gluon_kernels
 import numpy as np
 import triton
@@ -308,6 +309,7 @@ CASES: dict[str, Callable[[Path, Rng], None]] = {
     "sm100_tcgen05_pair": partial(tile_case, 100, "bf16", (256, 128, 64), blocks=2, read="16x256b"),
     "sm120_mm_bf16": partial(matmul_case, 120, "bf16", (64, 64, 128), (64, 64, 32), b_nk=False, out="bf16"),
     "sm120_attn_bf16": attention_case,
+    **four_bit.CASES,
 }
 
 

@@ -94,3 +94,40 @@ def tcgen05(
     mbarrier.wait(done, phase=0, deps=[right])
     mbarrier.invalidate(done)
     deliver(out, sums.load(sums.get_reg_layout(instr_variant=READ)))
+
+
+@gluon.jit
+def copy_scales(tiles: gl.shared_memory_descriptor, SPLIT: gl.constexpr) -> blackwell.tensor_memory_descriptor:
+    """Each 512 bytes are cuBLAS's tile of four scales for each of 128 lines."""
+    down: gl.constexpr = tiles.shape[0]
+    along: gl.constexpr = tiles.shape[1]
+    scales = tiles.reshape([down, along, 32, 4, 4]).permute([0, 3, 2, 1, 4]).reshape([128 * down, 4 * along])
+    held = blackwell.allocate_tensor_memory(scales.dtype, scales.shape, blackwell.TensorMemoryScalesLayout(SPLIT))
+    blackwell.tcgen05_copy(scales, held)
+    return held
+
+
+@gluon.jit
+def tcgen05_fp4(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    a_scales: tma.tensor_descriptor,
+    b_scales: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+) -> None:
+    """In a cluster the blocks are a pair, and split everything but the scales of B."""
+    paired: gl.constexpr = gl.num_ctas() > 1
+    a_landed, b_landed, done = new_mbarrier(paired), new_mbarrier(paired), new_mbarrier(False)
+    a_scales_landed, b_scales_landed = new_mbarrier(paired), new_mbarrier(paired)
+    left, right = fetch(a, [0, 0], a_landed, False), fetch(b, [0, 0], b_landed, False)
+    a_tiles = fetch(a_scales, [0, 0, 0, 0], a_scales_landed, False)
+    b_tiles = fetch(b_scales, [0, 0, 0, 0], b_scales_landed, False)
+    layout: gl.constexpr = blackwell.TensorMemoryLayout([128, out.block_shape[1]], 1, out.layout.cga_layout, paired)
+    sums = blackwell.allocate_tensor_memory(gl.float32, out.block_shape, layout)
+    of_a = copy_scales(a_tiles, out.layout.cga_layout)
+    of_b = copy_scales(b_tiles, [[0, 0]] if paired else [])
+    right = right.permute([1, 0])
+    blackwell.tcgen05_mma_scaled(left, right, sums, of_a, of_b, "e2m1", "e2m1", use_acc=False, mbarriers=[done])
+    mbarrier.wait(done, phase=0, deps=[left, right, a_tiles, b_tiles])
+    mbarrier.invalidate(done)
+    deliver(out, sums.load(sums.get_reg_layout()))

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ DTYPES: dict[str, Any] = {
     "e4m3": ml_dtypes.float8_e4m3fn,
     "e5m2": ml_dtypes.float8_e5m2,
     "s8": np.int8,
+    "u8": np.uint8,
     "s32": np.int32,
     "u32": np.uint32,
     "u64": np.uint64,
@@ -38,6 +40,7 @@ TRITON_TYPES = {
     "e4m3": "fp8e4nv",
     "e5m2": "fp8e5",
     "s8": "i8",
+    "u8": "u8",
     "s32": "i32",
 }
 
@@ -72,13 +75,14 @@ class Tensor:
     buffer: Buffer
     box: list[int]
     split: list[list[int]] = field(default_factory=list)
+    swizzled: bool = True
 
     @property
     def element_bytes(self) -> int:
         return int(np.dtype(DTYPES[self.buffer.dtype]).itemsize)
 
     def signature(self) -> str:
-        swizzle = min(128, self.box[-1] * self.element_bytes)
+        swizzle = min(128, self.box[-1] * self.element_bytes) if self.swizzled else 0
         layout = gl.NVMMASharedLayout(swizzle, 8 * self.element_bytes, len(self.box), cga_layout=self.split)
         return f"tensordesc<{TRITON_TYPES[self.buffer.dtype]}{self.box},{layout!r}>"
 
@@ -191,10 +195,12 @@ def compile_triton(
     return Kernel(compiled.asm["ptx"], producer, meta.name, block, meta.shared, scratch, blocks, maps)
 
 
-def compile_cuda(entry: str, block: list[int]) -> Kernel:
+def compile_cuda(
+    entry: str, block: list[int], source: str = "kernels.cu", flags: Sequence[str] = ("-arch=sm_89",)
+) -> Kernel:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / "kernel.ptx"
-        flags = ["-ptx", "-arch=sm_89", "-std=c++17", f"-DCASE_{entry}"]
-        subprocess.run([tool("nvcc"), *flags, HERE / "kernels.cu", "-o", output], check=True)
+        command = [str(tool("nvcc")), "-ptx", "-std=c++17", f"-DCASE_{entry}", *flags]
+        subprocess.run([*command, HERE / source, "-o", output], check=True)
         ptx = output.read_text()
     return Kernel(ptx, "nvcc " + re.findall(r", V([\d.]+)", ptx)[0], entry, block)

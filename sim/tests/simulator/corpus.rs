@@ -26,7 +26,7 @@ fn assert_mutant_fails(case: &str, from: &str, to: &str, phrase: &str) {
 fn every_case_passes() {
     let entries = fs::read_dir(corpus()).unwrap().map(|entry| entry.unwrap().path());
     let cases = Vec::from_iter(entries.filter(|path| path.join("case.json").exists()));
-    assert_eq!(cases.len(), 20);
+    assert_eq!(cases.len(), 27);
     for case in cases {
         assert_eq!(run(&case, false).map_err(|error| error.to_string()), Ok(Verdict::Passed), "{}", case.display());
     }
@@ -59,6 +59,12 @@ fn a_pipeline_without_barriers_is_caught() {
 #[test]
 fn a_wgmma_that_takes_b_in_the_wrong_order_gives_wrong_numbers() {
     assert_mutant_fails("sm90_wgmma_held_kn", "1, 1, 1;", "1, 1, 0;", "out: element");
+}
+
+#[test]
+fn a_wrong_selector_or_signedness_gives_wrong_numbers() {
+    assert_mutant_fails("sm120_cuda_selectors", "{0, 3}", "{0, 2}", "out: element");
+    assert_mutant_fails("sm80_cuda_int4", "u4.s4", "s4.s4", "unsigned_out: element");
 }
 
 #[test]

@@ -43,9 +43,8 @@ impl ScaleTile {
 fn first_column(address: u64, alignment: usize) -> Result<usize, String> {
     let (lane, column) = (address as u32 >> 16, address as usize & 0xffff);
     if lane != 0 || !column.is_multiple_of(alignment) {
-        return Err(format!(
-            "these scales must start at lane 0 and at a multiple of {alignment} columns, not at lane {lane}, column {column}"
-        ));
+        let rule = format!("these scales must start at lane 0 and at a multiple of {alignment} columns");
+        return Err(format!("{rule}, not at lane {lane}, column {column}"));
     }
     Ok(column)
 }
