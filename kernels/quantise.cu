@@ -1,30 +1,20 @@
-// Rotates each row of a BF16 matrix in Hadamard blocks, and rounds it to INT8.
+// Makes the rows of an INT8 GEMM: from BF16, by rotating and rounding, and from a weight of integers, by copying.
 //
-// The rotation spreads a few outlier channels over their block, and cancels in a GEMM whose operands both have it. The
-// three shortest butterflies lie within a thread's Vec8, and the rest within its warp.
-
+// The rotation spreads a few outlier channels over their block, and cancels in a GEMM whose operands both have it.
 #include "formats/quantise.cuh"
+#include "formats/rotation.cuh"
 
 struct RotatedInt8 {
-    int block_lanes;  // the width of a Hadamard block, in Vec8s
-    float unit;       // the factor that makes the rotation orthonormal, divided by 127
+    u16 block;       // the width of a Hadamard block
+    u16 is_convrot;  // whether the matrix is the one that a ConvRot file's weights have
+    float unit;      // the factor that makes the rotation orthonormal, divided by 127
 
-    DEVICE Vec8 prepare(Vec8 v) const {
-#pragma unroll
-        for (int span = 1; span < kVec; span *= 2) {
-            v = Vec8::of([&](int i) { return i & span ? v[i ^ span] - v[i] : v[i] + v[i ^ span]; });
-        }
-#pragma unroll
-        for (int span = 1; span < kWarp; span *= 2) {
-            if (span >= block_lanes) break;
-            const float sign = lane_id() & span ? -1.0f : 1.0f;
-            v = Vec8::of([&](int i) { return fmaf(sign, v[i], shuffle_xor(v[i], span)); });
-        }
-        return v;
+    DEVICE Vec8 prepare(const Vec8& v) const {
+        return is_convrot ? regular_hadamard(v, block) : sylvester_hadamard(v, block);
     }
 
-    // INT8 has no NaN, so the scale carries one, as infinity. The rotation has spread it over its whole block.
-    DEVICE static float amax(const Vec8& v) { return v[0] == v[0] ? largest_magnitude(v) : -negative_infinity(); }
+    // INT8 has no NaN, so the scale carries one, as infinity.
+    DEVICE static float amax(const Vec8& v) { return v.sum() == v.sum() ? largest_magnitude(v) : -negative_infinity(); }
 
     DEVICE Scaling scaling(float amax) const { return {amax > 1e-30f ? __frcp_rn(amax) * 127.0f : 0.0f, amax * unit}; }
 
@@ -37,3 +27,16 @@ struct RotatedInt8 {
 };
 
 QUANTISE_KERNELS(int8, RotatedInt8)
+
+extern "C" __global__ void __launch_bounds__(kThreads) repack_int8(const Repack p) { p.copy(); }
+
+// Widens signed nibbles to bytes, low nibble first.
+extern "C" __global__ void __launch_bounds__(kThreads) repack_int4(const Repack p) {
+    p.run<uint2>([](uint2 nibbles) {
+        const auto widen = [](u32 four) {
+            const u32 bytes = __byte_perm(four & 0x0f0f, four >> 4 & 0x0f0f, 0x5140);
+            return bytes | (bytes & 0x08080808) * 30;
+        };
+        return make_uint4(widen(nibbles.x), widen(nibbles.x >> 16), widen(nibbles.y), widen(nibbles.y >> 16));
+    });
+}

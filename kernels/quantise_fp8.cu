@@ -24,17 +24,4 @@ struct ScaledE4M3 {
 
 QUANTISE_KERNELS(fp8, ScaledE4M3)
 
-// Mirrored in src/tensor/cuda/launch/norm.rs. A thread block takes one row.
-struct Repack {
-    Matrix<const u8> values;
-    Matrix<u8> out;
-    const float* scales;  // one for each row, or null
-};
-
-extern "C" __global__ void __launch_bounds__(kThreads) repack_fp8(const Repack p) {
-    const uint4* from = reinterpret_cast<const uint4*>(p.values.row(blockIdx.x));
-    uint4* to = reinterpret_cast<uint4*>(p.out.row(blockIdx.x));
-    const u32 chunks = p.values.cols / sizeof(uint4);
-    for (u32 chunk = threadIdx.x; chunk < chunks; chunk += kThreads) to[chunk] = from[chunk];
-    if (threadIdx.x == 0) *reinterpret_cast<float*>(to + chunks) = p.scales ? p.scales[blockIdx.x] : 1.0f;
-}
+extern "C" __global__ void __launch_bounds__(kThreads) repack_fp8(const Repack p) { p.copy(); }

@@ -100,6 +100,9 @@ pub struct Parameters {
     /// The arithmetic of the transformer's blocks, unless it was exact.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub precision: Option<Precision>,
+    /// Whether the precision and the attention were chosen for their speed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fast: bool,
     /// The threshold of the step cache, if there was one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub step_cache: Option<f32>,

@@ -46,6 +46,9 @@ pub struct Request {
     pub partial_lora: bool,
     /// The arithmetic of the transformer's blocks.
     pub precision: Precision,
+    /// Whether to take the fastest precision and attention that the card and the model's file allow. A `precision`
+    /// other than the default is kept.
+    pub fast: bool,
     /// Skips the blocks after the first in any step where the first's residual has changed by less than this share,
     /// such as 0.08, since the last whole step. It changes the picture.
     pub step_cache: Option<f32>,
@@ -100,6 +103,7 @@ impl Request {
             loras: vec![],
             partial_lora: false,
             precision: Precision::Exact,
+            fast: false,
             step_cache: None,
             transformer: None,
             vae: None,

@@ -91,6 +91,7 @@ impl Setting {
     pub const MASK_MARKS: Self = Self { flag: "--mask-marks", field: "mask_marks" };
     pub const NEGATIVE_PROMPT: Self = Self { flag: "--negative-prompt", field: "negative_prompt" };
     pub const PARTIAL_LORA: Self = Self { flag: "--partial-lora", field: "partial_lora" };
+    pub const FAST: Self = Self { flag: "--fast", field: "fast" };
     pub const PRECISION: Self = Self { flag: "--precision", field: "precision" };
     pub const REFERENCE: Self = Self { flag: "--reference", field: "edit_images" };
     pub const STEP_CACHE: Self = Self { flag: "--step-cache", field: "step_cache" };

@@ -40,6 +40,9 @@ impl Identity {
         if set.mask_marks.is_some() || set.paste_back.is_some() {
             asked += &json!([set.mask_marks, set.paste_back]).to_string();
         }
+        if set.fast || set.attention.is_some() {
+            asked += &json!([set.fast, set.attention]).to_string();
+        }
         Self { weights: weights.to_string(), asked }
     }
 

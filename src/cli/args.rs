@@ -191,7 +191,11 @@ pub struct RenderArgs {
     #[arg(long, help_heading = "Image")]
     pub no_negative: bool,
 
-    /// The arithmetic of the transformer's blocks; int8 and fp8 are meant to be faster, and change the picture a little
+    /// Use the fastest precision and attention that the card and the file allow, which changes the picture
+    #[arg(long, help_heading = "Image")]
+    pub fast: bool,
+
+    /// The arithmetic of the transformer's blocks; all but exact are meant to be faster, and change the picture
     #[arg(long, default_value = "exact", ignore_case = true, help_heading = "Image")]
     pub precision: Precision,
 
@@ -240,7 +244,7 @@ impl RenderArgs {
         options.check_each_step = self.flux_debug_nonfinite;
         (options.memory, options.kernels) = (self.memory.into(), self.kernels.into());
         options.text_encoders_on_cpu = self.device_text_encoders == Some(Place::Cpu);
-        base.step_cache = self.step_cache;
+        (base.step_cache, base.fast) = (self.step_cache, self.fast);
         self.edit.add_to(&mut base)?;
         Ok((Request { negative_prompt, width, height, steps, guidance, seed, precision, dev_padding, ..base }, options))
     }

@@ -17,7 +17,7 @@ pub struct EffortArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Kernels")]
 pub struct KernelArgs {
-    /// How attention is computed
+    /// How attention is computed; int8 is meant to be faster, and changes the picture a little
     #[arg(long, value_name = "PATH", default_value = "flash", ignore_case = true)]
     attn: AttentionPath,
 

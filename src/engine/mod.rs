@@ -90,6 +90,9 @@ impl Engine {
     ) -> Result<PlanReport> {
         let (resolved, is_estimate) = self.resolve_with_shapes(request)?;
         let (budget, dispatcher) = card(self)?;
+        if request.precision.is_four_bit() {
+            dispatcher.check_precision(request.precision, "the card")?;
+        }
         // The other warnings are about the picture, and a plan has no prompt.
         resolved.adapters.warnings.iter().for_each(|warning| log::warn!("{}", warning.spell(Audience::Command)));
         let plan = RenderPlan::new(&resolved, self.options(), &budget, Backend::Cuda(dispatcher.clone()));
@@ -112,10 +115,14 @@ impl Engine {
     fn resolve_with_shapes(&self, request: &Request) -> Result<(ResolvedRequest, bool)> {
         let mut model_files = self.model_files(request)?;
         let is_estimate = model_files.use_shapes_for_missing();
-        Ok((ResolvedRequest::new(&self.model_cache, request, &model_files)?, is_estimate))
+        Ok((self.resolve(request, &model_files)?, is_estimate))
     }
 
     fn job(&self, request: &Request, model_files: &ModelFiles) -> Result<Job<'_>> {
-        Ok(Job::new(&self.executor, ResolvedRequest::new(&self.model_cache, request, model_files)?))
+        Ok(Job::new(&self.executor, self.resolve(request, model_files)?))
+    }
+
+    fn resolve(&self, request: &Request, model_files: &ModelFiles) -> Result<ResolvedRequest> {
+        ResolvedRequest::new(&self.model_cache, request, model_files, self.options().kernels.attention)
     }
 }

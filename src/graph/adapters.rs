@@ -6,8 +6,10 @@
 //! | [`LowRank`] | one narrow GEMM, and a few more columns of K in the layer's own |
 //! | [`Difference`] | a patch to the weight, in the scratch that it is dequantised into |
 //! | to a vector or an embedding table | another, which the host derives |
+//!
+//! The low-rank branch of an SVDQuant weight joins its LoRAs, as one more of them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -26,6 +28,18 @@ pub struct Difference {
     pub inner: Inner,
     pub gain: Option<Padded>,
     pub strength: f32,
+}
+
+impl Difference {
+    fn of([down, up]: &[HostTensor; 2]) -> Self {
+        let outer = Padded::new(DType::F32, &HostTensor::from_values(DType::F32, 1, vec![1.0]));
+        Self {
+            outer,
+            inner: Inner::Factored { left: up.clone(), right: vec![down.transposed()] },
+            gain: None,
+            strength: 1.0,
+        }
+    }
 }
 
 pub enum Inner {
@@ -66,15 +80,15 @@ pub struct Adapters {
     derived: HashMap<usize, HostTensor>,
     /// The results of [`Self::stacked`], kept so that a later graph has the same tensors and finds them loaded.
     stacks: Mutex<HashMap<Vec<usize>, [HostTensor; 2]>>,
+    /// The results of [`Self::with_shift`], which are kept likewise.
+    shifted: Mutex<HashMap<usize, HostTensor>>,
+    /// The matrices whose own low-rank branch has become their first difference.
+    merged: HashSet<usize>,
 }
 
 impl Adapters {
     pub fn is_empty(&self) -> bool {
         self.held.is_empty()
-    }
-
-    pub(super) fn has_low_rank(&self) -> bool {
-        !self.low_rank.is_empty()
     }
 
     fn hold(&mut self, tensor: &HostTensor) -> usize {
@@ -90,9 +104,15 @@ impl Adapters {
     pub fn add_difference(&mut self, matrix: &HostTensor, placed: Placed<Difference>) {
         let identity = self.hold(matrix);
         let patches = self.differences.entry(identity).or_default();
+        // A gain scales the whole base weight, so a low-rank branch of that must be in the scratch by then.
+        if let Some(branch) = matrix.low_rank().filter(|_| placed.change.gain.is_some() && self.merged.insert(identity))
+        {
+            patches.insert(0, Placed { rows: 0..matrix.rows, first_row: 0, change: Arc::new(Difference::of(branch)) });
+        }
         // A gain was worked out for the base weight, so it must not scale what other adapters add. Those that
         // have one keep their order, as in PEFT.
-        let gained = patches.partition_point(|patch| patch.change.gain.is_some());
+        let base = usize::from(self.merged.contains(&identity));
+        let gained = base + patches[base..].partition_point(|patch| patch.change.gain.is_some());
         patches.insert(if placed.change.gain.is_some() { gained } else { patches.len() }, placed);
     }
 
@@ -120,6 +140,30 @@ impl Adapters {
         self.derived.get(&tensor.identity()).unwrap_or(tensor).clone()
     }
 
+    /// Returns a bias plus what it would add to the output to add `shift` to every input of a low-bit matrix.
+    pub(super) fn with_shift(&self, bias: &HostTensor, matrix: &HostTensor, shift: f32) -> HostTensor {
+        let add =
+            move |[bias, sums]: [Vec<f32>; 2]| bias.iter().zip(sums).map(|(bias, sum)| bias + shift * sum).collect();
+        let derive = || HostTensor::derive(bias.cols, [self.adapted(bias), matrix.row_sums()], add);
+        self.shifted
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(bias.identity())
+            .or_insert_with(derive)
+            .clone()
+    }
+
+    /// Returns a matrix's low-rank terms: its own branch, and then its LoRAs.
+    fn terms(&self, matrix: &HostTensor) -> Vec<Placed<LowRank>> {
+        let own = matrix.low_rank().filter(|_| !self.merged.contains(&matrix.identity())).map(|[down, up]| {
+            let change = Arc::new(LowRank { up: up.clone(), down: down.clone(), scale: 1.0 });
+            Placed { rows: 0..matrix.rows, first_row: 0, change }
+        });
+        let loras = self.low_rank.get(&matrix.identity()).into_iter().flatten();
+        let copy = |it: &Placed<LowRank>| Placed { rows: it.rows.clone(), change: it.change.clone(), ..*it };
+        own.into_iter().chain(loras.map(copy)).collect()
+    }
+
     /// Returns the differences that touch `rows` of the matrix, cut to them and counted from the first of them.
     pub(super) fn differences(&self, matrix: &HostTensor, rows: Range<usize>) -> Vec<Placed<Difference>> {
         let cut = |placed: &Placed<Difference>| {
@@ -133,7 +177,7 @@ impl Adapters {
         self.differences.get(&matrix.identity()).into_iter().flatten().filter_map(cut).collect()
     }
 
-    /// Returns one `down` and one `up`, in BF16, for all the LoRAs on a layer that is these matrices stacked.
+    /// Returns one `down` and one `up`, in BF16, for all the low-rank terms of a layer that is these matrices stacked.
     ///
     /// ```text
     /// down = | A_q |      up = | B_q  0    B[q] |     q and k have adapters of their own,
@@ -142,7 +186,7 @@ impl Adapters {
     /// ```
     pub(super) fn stacked(&self, matrices: &[&HostTensor]) -> Option<[HostTensor; 2]> {
         let identities = Vec::from_iter(matrices.iter().map(|matrix| matrix.identity()));
-        identities.iter().any(|identity| self.low_rank.contains_key(identity)).then(|| {
+        matrices.iter().any(|matrix| !self.terms(matrix).is_empty()).then(|| {
             let mut stacks = self.stacks.lock().unwrap_or_else(PoisonError::into_inner);
             stacks.entry(identities).or_insert_with(|| self.stack(matrices)).clone()
         })
@@ -153,8 +197,9 @@ impl Adapters {
         let (mut terms, mut blocks) = (Vec::<(usize, Arc<LowRank>)>::new(), Vec::new());
         let (mut rows, mut ranks) = (0, 0);
         for matrix in matrices {
-            for Placed { rows: own, first_row, change } in self.low_rank.get(&matrix.identity()).into_iter().flatten() {
-                let known = terms.iter().find(|(_, term)| Arc::ptr_eq(term, change)).map(|(first, _)| *first);
+            for Placed { rows: own, first_row, change } in &self.terms(matrix) {
+                let is_same = |term: &LowRank| term.down.identity() == change.down.identity();
+                let known = terms.iter().find(|(_, term)| is_same(term)).map(|(first, _)| *first);
                 if known.is_none() {
                     terms.push((ranks, change.clone()));
                 }

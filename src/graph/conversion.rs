@@ -6,8 +6,9 @@ use std::collections::HashSet;
 
 use super::weights::{Form, WeightEntry};
 use super::{AtLoad, Graph, Segment};
-use crate::tensor::op::Op;
-use crate::tensor::{Backend, DType, HostTensor};
+use crate::Precision;
+use crate::tensor::op::{Op, Repack};
+use crate::tensor::{Backend, BufferId, DType, HostTensor, View};
 
 /// A weight that could be converted at load.
 #[derive(Clone, Copy)]
@@ -29,14 +30,26 @@ impl Graph {
         self.at_load = weights;
     }
 
-    /// Returns what a weight that is added now would become at load, if anything.
-    pub(super) fn converted_form(&self, tensor: &HostTensor) -> Option<Form> {
-        // A weight that an adapter patches must be BF16 first, at each use.
-        let is_patched = !self.adapters.differences(tensor, 0..tensor.rows).is_empty();
-        match self.precision_for(tensor.cols).quantised() {
-            _ if self.backend == Backend::Cpu => None,
-            Some(dtype) if !is_patched => Some(Form::Quantised(dtype)),
-            _ => (tensor.dtype != DType::BF16).then_some(Form::Upcast),
+    /// Returns what one matrix of a layer's `stack` would become at load, if anything. Low-bit files are chosen for their
+    /// size, so they never become BF16.
+    pub(super) fn converted_form(
+        &self,
+        matrix: &HostTensor,
+        stack: &[&HostTensor],
+        precision: Precision,
+    ) -> Option<Form> {
+        let can_repack = |matrix: &HostTensor, to| {
+            let outline = matrix.parts().map(|_, part| View::dense(BufferId(0), part.dtype, part.rows, part.cols));
+            Repack::takes(outline, to) && !self.is_patched(matrix)
+        };
+        let is_alike =
+            |other: &&HostTensor| can_repack(other, DType::I8) && other.parts().rotation == matrix.parts().rotation;
+        match precision.quantised() {
+            _ if self.backend == Backend::Cpu || precision.is_four_bit() => None,
+            Some(DType::F8) if can_repack(matrix, DType::F8) => Some(Form::Repacked(DType::F8)),
+            Some(DType::I8) if stack.iter().all(is_alike) => Some(Form::Repacked(DType::I8)),
+            Some(dtype) if !self.is_patched(matrix) => Some(Form::Quantised(dtype)),
+            _ => (matrix.dtype != DType::BF16 && !matrix.dtype.is_low_bit()).then_some(Form::Upcast),
         }
     }
 

@@ -22,10 +22,8 @@ impl Graph {
     /// Splits the layer into equal panels of whole heads that fit the scratch. K is never split, so the result is the
     /// same to the bit.
     pub(super) fn push_linear(&mut self, mut layer: Linear, rows: usize) {
-        let precision = layer.precision;
-        if let Some(dtype) = precision.quantised().filter(|&dtype| layer.x.dtype != dtype) {
-            layer.x = self.quantised(layer.x, dtype);
-        }
+        self.prepare_input(&mut layer);
+        let (precision, rotation) = (layer.precision, self.own_rotation(&layer));
         let decodes = matches!(&self.backend, Backend::Cuda(gpu) if gpu.decodes(&layer, rows))
             && layer.weights.iter().all(|&weight| self.patches(weight).is_empty());
         if decodes || layer.weights.iter().all(|&weight| self.is_ready(weight, precision)) {
@@ -40,7 +38,7 @@ impl Graph {
             let mut panel = layer.slice_cols(first..layer.out.cols.min(first + width));
             for weight in &mut panel.weights {
                 if !self.is_ready(*weight, precision) {
-                    *weight = self.made_ready(*weight, precision).into();
+                    *weight = self.made_ready(*weight, precision, rotation).into();
                 }
             }
             self.open.push(panel.into());
@@ -48,40 +46,29 @@ impl Graph {
     }
 
     fn is_ready(&self, weight: Weight, precision: Precision) -> bool {
-        let is_taken = self.backend == Backend::Cpu || weight.values.dtype == DType::BF16;
+        let format = weight.values.dtype;
+        let is_taken = format == DType::BF16 || self.backend == Backend::Cpu && !format.is_low_bit();
         match precision.quantised() {
             None => is_taken && self.patches(weight).is_empty(),
-            Some(dtype) => weight.values.dtype == dtype,
+            Some(dtype) => format == dtype,
         }
     }
 
-    fn made_ready(&mut self, weight: Weight, precision: Precision) -> View {
+    /// `rotation` is the one that an INT8 layer's weights were stored in, if they are to keep their values.
+    fn made_ready(&mut self, weight: Weight, precision: Precision, rotation: Option<usize>) -> View {
         let Some(dtype) = precision.quantised() else { return self.dequantised(weight) };
-        if Repack::takes(weight.values.dtype, weight.runs(), dtype) && self.patches(weight).is_empty() {
+        let keeps_values = dtype == DType::F8 || rotation.is_some();
+        if keeps_values && Repack::takes(weight, dtype) && self.patches(weight).is_empty() {
             let out = self.temporary(dtype, weight.rows(), weight.values.cols + Quantise::TRAILER);
             self.open.push(Repack { weight, out }.into());
             return out;
         }
         let dequantised = self.dequantised(weight);
-        self.quantised(dequantised, dtype)
-    }
-
-    /// Returns `x` quantised. Consecutive layers that read the same rows share the result.
-    fn quantised(&mut self, x: View, dtype: DType) -> View {
-        let mut since_written =
-            self.open.iter().rev().flat_map(Op::parts).take_while(|op| op.output().buffer != x.buffer);
-        let earlier =
-            since_written.find_map(|op| if let Op::Quantise(op) = op { (op.x == x).then_some(op.out) } else { None });
-        // A weight is never written, and one that is kept from an earlier use would outlive the scratch.
-        earlier.filter(|out| out.dtype == dtype && self.entry_at(x.buffer).is_none()).unwrap_or_else(|| {
-            let out = self.temporary(dtype, x.rows, x.cols + Quantise::TRAILER);
-            self.open.push(Quantise { x, out }.into());
-            out
-        })
+        self.quantised(dequantised, dtype, None)
     }
 
     /// Returns the patches that touch this slice of a matrix, counted from its first row.
-    fn patches(&self, Weight { values, .. }: Weight) -> Vec<Placed<Difference>> {
+    pub(super) fn patches(&self, Weight { values, .. }: Weight) -> Vec<Placed<Difference>> {
         let Some(entry) = self.entry_at(values.buffer) else { return vec![] };
         let first = values.offset / values.pitch;
         self.adapters.differences(&entry.source, first..first + values.rows)

@@ -7,16 +7,19 @@ pub mod adapters;
 mod attention;
 mod conversion;
 mod dequantise;
+mod fusion;
 mod grouping;
 mod layout;
+mod linear;
 mod moments;
 mod pair;
 mod phase;
 mod plan;
+mod quantise;
 mod runtime;
 mod weights;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -27,7 +30,7 @@ pub use self::plan::{Placement, Plan};
 pub use self::runtime::{Loader, Program, WeightCache};
 pub use self::weights::{AtLoad, Segment};
 use self::weights::{Form, GroupSpan, LayerUse, WeightEntry, WeightGroup};
-use crate::tensor::op::{Epilogue, Linear, LowRank, Op, Quantise, Weight};
+use crate::tensor::op::Op;
 use crate::tensor::{Backend, BufferId, DType, HostTensor, View};
 use crate::{AttentionPath, Precision};
 
@@ -74,6 +77,7 @@ pub struct Graph {
     /// The segment that is being described.
     open: Vec<Op>,
     uses: Vec<LayerUse>,
+    layer_inputs: HashSet<BufferId>,
     /// Whether lowering is put off until [`Self::together`] has seen all its parts.
     is_deferring: bool,
 }
@@ -101,10 +105,6 @@ impl Graph {
         self.precision = precision;
     }
 
-    fn precision_for(&self, cols: usize) -> Precision {
-        if Quantise::takes(cols) { self.precision } else { Precision::Exact }
-    }
-
     /// Sets the adapters of the weights and vectors that are added from now on.
     pub fn set_adapters(&mut self, adapters: Arc<Adapters>) {
         self.adapters = adapters;
@@ -120,16 +120,6 @@ impl Graph {
         let view = View::dense(self.next_id(), tensor.dtype, tensor.rows, tensor.cols);
         self.buffers.push(Buffer::Constant(tensor));
         view
-    }
-
-    pub fn weight(&mut self, tensor: &HostTensor) -> Weight {
-        let converted = self.converted_form(tensor);
-        if let Some(form) = converted.filter(|_| self.at_load.contains(&tensor.identity())) {
-            return self.entry(tensor, form).into();
-        }
-        let values = self.entry(tensor, Form::Stored);
-        self.convertible.extend(converted.map(|form| (values.buffer, form)));
-        Weight { values, scales: tensor.scales().map(|_| self.entry(tensor, Form::Scales)) }
     }
 
     /// Adds a bias or a gain, in FP32.
@@ -178,13 +168,12 @@ impl Graph {
         self.temporary(DType::BF16, rows, cols)
     }
 
-    /// Adds a temporary that a modulated norm writes and that only linear layers read. In 8 bits the norm quantises it,
-    /// unless a LoRA needs the BF16.
+    /// Adds an activation that is written once, and that only this segment's linear layers read. If they quantise it,
+    /// its producer may do so for them, and it then never exists in BF16.
     pub fn layer_input(&mut self, rows: usize, cols: usize) -> View {
-        match self.precision_for(cols).quantised().filter(|_| !self.adapters.has_low_rank()) {
-            Some(dtype) => self.temporary(dtype, rows, cols + Quantise::TRAILER),
-            None => self.activation(rows, cols),
-        }
+        let view = self.activation(rows, cols);
+        self.layer_inputs.insert(view.buffer);
+        view
     }
 
     /// Appends an operation to the open segment, and returns its output.
@@ -220,41 +209,10 @@ impl Graph {
         }
     }
 
-    /// Appends a linear layer that writes to `out`, and adds its weights.
-    pub fn linear_into<'a>(
-        &mut self,
-        x: View,
-        weights: impl IntoIterator<Item = &'a HostTensor>,
-        epilogue: Epilogue,
-        out: View,
-    ) -> View {
-        let tensors = Vec::from_iter(weights);
-        let low_rank = self.adapters.stacked(&tensors).map(|[down, up]| {
-            let (down, up, reduced) = (self.rounded(&down), self.rounded(&up), self.activation(x.rows, down.rows));
-            self.push(Linear::new(x, [down], Epilogue::NONE, reduced));
-            let up = (0..up.rows).step_by(out.cols).map(|first| up.slice_rows(first..first + out.cols));
-            LowRank { x: reduced, up: up.collect() }
-        });
-        let weights = Vec::from_iter(tensors.into_iter().map(|tensor| self.weight(tensor)));
-        let precision = self.precision_for(x.depth());
-        self.push(Linear { low_rank, precision, ..Linear::new(x, weights, epilogue, out) })
-    }
-
-    /// Appends a linear layer that writes to a new activation.
-    pub fn linear<'a>(
-        &mut self,
-        x: View,
-        weights: impl IntoIterator<Item = &'a HostTensor> + Clone,
-        epilogue: Epilogue,
-    ) -> View {
-        let rows: usize = weights.clone().into_iter().map(|weight| weight.rows).sum();
-        let out = self.activation(x.rows, rows / epilogue.operands());
-        self.linear_into(x, weights, epilogue, out)
-    }
-
     /// Closes the operations pushed since the last call.
     pub fn end_segment(&mut self) -> Segment {
         let segment = Segment(self.segments.len());
+        self.fuse_quantisations();
         let spans = self.group(segment);
         self.spans.push(spans);
         self.segments.push(std::mem::take(&mut self.open));

@@ -7,19 +7,20 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::tensor::op::{Quantise, Repack};
+use crate::tensor::op::{Quantise, WeightPart};
 use crate::tensor::{BufferId, DType, HostTensor};
 
 /// What a device holds of a tensor.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Form {
-    Stored,
-    /// The factors that go with stored FP8.
-    Scales,
+    /// One part of a weight, in the format of its file.
+    Stored(WeightPart),
     /// The tensor in BF16, which the device converts it to at load.
     Upcast,
     /// The rows of an 8-bit GEMM, which the device quantises at load.
     Quantised(DType),
+    /// Such rows, with the values and scales that the weight was stored with.
+    Repacked(DType),
     /// The tensor in this type, which the host converts it to.
     Cast(DType),
 }
@@ -38,10 +39,11 @@ impl WeightEntry {
 
     pub fn tensor(&self) -> HostTensor {
         match self.form {
-            Form::Stored => self.source.clone(),
-            Form::Scales => self.source.scales().expect("it was added for its scales"),
+            Form::Stored(wanted) => {
+                self.source.parts().parts().find(|(part, _)| *part == wanted).expect("it was added for that part").1
+            }
             Form::Upcast => self.source.cast(DType::BF16),
-            Form::Quantised(dtype) => {
+            Form::Quantised(dtype) | Form::Repacked(dtype) => {
                 let (rows, cols) = (self.source.rows, self.source.cols + Quantise::TRAILER);
                 HostTensor::from_rows(dtype, rows, cols, |_, _| unreachable!("only its shape is asked for"))
             }
@@ -66,22 +68,16 @@ impl WeightEntry {
     }
 
     pub fn is_made_on_device(&self) -> bool {
-        matches!(self.form, Form::Upcast | Form::Quantised(_))
-    }
-
-    /// Returns whether it is quantised with the values and scales that it has.
-    pub fn is_repacked(&self) -> bool {
-        let runs = self.source.scales().map_or(0, |scales| scales.rows);
-        matches!(self.form, Form::Quantised(to) if Repack::takes(self.source.dtype, runs, to))
+        matches!(self.form, Form::Upcast | Form::Quantised(_) | Form::Repacked(_))
     }
 
     /// For an entry that the device converts, returns the stored weight and any BF16 intermediate that it needs.
     pub fn before_conversion(&self) -> Option<WeightGroup> {
         self.is_made_on_device().then(|| {
             let mut group = WeightGroup::new(Segment(0));
-            let is_rounded = matches!(self.form, Form::Quantised(_)) && !self.is_repacked();
+            let is_rounded = matches!(self.form, Form::Quantised(_));
             let between = (is_rounded && self.source.dtype != DType::BF16).then_some(Form::Upcast);
-            for form in [Form::Stored].into_iter().chain(self.source.scales().map(|_| Form::Scales)).chain(between) {
+            for form in self.source.parts().parts().map(|(part, _)| Form::Stored(part)).chain(between) {
                 group.add(BufferId(group.entries.len()), Self { form, ..self.clone() });
             }
             group
@@ -110,7 +106,7 @@ impl WeightGroup {
     }
 
     pub fn can_stream(&self) -> bool {
-        self.entries.iter().all(|(.., entry)| matches!(entry.form, Form::Stored | Form::Scales))
+        self.entries.iter().all(|(.., entry)| matches!(entry.form, Form::Stored(_)))
     }
 
     /// Returns whether memory that holds one holds the other, though they may be of different graphs.

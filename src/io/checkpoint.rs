@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use serde_json::Value;
 
@@ -29,6 +30,8 @@ pub struct Checkpoint {
     absent_shard: Option<Error>,
     tensors: BTreeMap<String, Entry>,
     metadata: BTreeMap<String, Value>,
+    /// The descriptions of quantised layers that the metadata lists, once they have been parsed.
+    pub(super) listed: OnceLock<Value>,
     files: Vec<Bytes>,
 }
 
@@ -89,10 +92,18 @@ impl Checkpoint {
 
     /// Makes a checkpoint from each tensor's name, shape and data. `path` only names it in messages.
     pub fn in_memory(path: &Path, tensors: impl IntoIterator<Item = (String, Vec<usize>, DType, Bytes)>) -> Self {
-        let entry = |(name, shape, dtype, bytes)| (name, Entry { shape, data: Ok((dtype, bytes)) });
+        let entry = |(name, shape, dtype, bytes)| (name, Entry { shape, dtype: Ok(dtype), bytes });
         let tensors = tensors.into_iter().map(entry).collect();
         let (prefix, metadata) = (String::new(), BTreeMap::new());
-        Self { path: path.into(), prefix, absent_shard: None, tensors, metadata, files: vec![] }
+        Self {
+            path: path.into(),
+            prefix,
+            absent_shard: None,
+            tensors,
+            metadata,
+            listed: OnceLock::new(),
+            files: vec![],
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -103,9 +114,11 @@ impl Checkpoint {
         &self.files
     }
 
-    /// Returns the name and the bytes of each tensor that can be read.
+    /// Returns the name and the bytes of each tensor that can be part of a weight.
     pub(super) fn stored(&self) -> impl Iterator<Item = (&str, &Bytes)> {
-        self.tensors.iter().filter_map(|(name, entry)| Some((name.as_str(), &entry.data.as_ref().ok()?.1)))
+        let is_packed = |name: &str| ["weight", "weight_scale", "absmax"].iter().any(|end| name.ends_with(end));
+        let tensors = self.tensors.iter().filter(move |(name, entry)| entry.dtype.is_ok() || is_packed(name));
+        tensors.map(|(name, entry)| (name.as_str(), &entry.bytes))
     }
 
     pub(super) fn metadata_as_json(&self) -> String {
@@ -135,8 +148,8 @@ impl Checkpoint {
 
     /// Returns each tensor's name, shape and format.
     pub fn listing(&self) -> impl Iterator<Item = (&str, &[usize], Result<DType, &str>)> {
-        self.tensors.iter().map(|(name, Entry { shape, data })| {
-            (name.as_str(), shape.as_slice(), data.as_ref().map(|(dtype, _)| *dtype).map_err(String::as_str))
+        self.tensors.iter().map(|(name, Entry { shape, dtype, .. })| {
+            (name.as_str(), shape.as_slice(), dtype.as_ref().copied().map_err(String::as_str))
         })
     }
 
@@ -152,8 +165,12 @@ impl Checkpoint {
         self.metadata.get(key)
     }
 
-    /// Returns the rows of a tensor and the size of its second dimension.
+    /// Returns the rows of a tensor and the size of its second dimension. For a packed weight they count its values.
     pub fn dimensions(&self, name: &str) -> Result<(usize, usize)> {
+        if let Some(layer) = name.strip_suffix(".weight").map(|layer| self.low_bit_layer(layer)).transpose()?.flatten()
+        {
+            return Ok((layer.weight.rows, layer.weight.cols));
+        }
         match self.entry(name)?.shape[..] {
             [rows, cols, ..] if rows > 0 && cols > 0 => Ok((rows, cols)),
             ref shape => Err(self.tensor_error(name, format_args!("has shape {shape:?}, but should be a matrix"))),
@@ -164,9 +181,9 @@ impl Checkpoint {
     /// columns, and a vector is one row.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<HostTensor> {
         let entry = self.entry(name)?;
-        let fix = "Use a file in F32, F16, BF16, FP8, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL or IQ4_XS";
+        let fix = "Use a file in F32, F16, BF16, FP8, INT8, NVFP4, NF4, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL or IQ4_XS";
         let unsupported = |dtype| self.tensor_error(name, format_args!("is {dtype}, which is not supported. {fix}"));
-        let (dtype, bytes) = entry.data.clone().map_err(unsupported)?;
+        let (dtype, bytes) = (entry.dtype.clone().map_err(unsupported)?, entry.bytes.clone());
         if !entry.shape.strip_prefix(shape).is_some_and(|rest| rest.iter().all(|&size| size == 1)) {
             let cause = format!("has shape {:?}, but the rest of the model needs {shape:?}", entry.shape);
             return Err(self.tensor_error(name, cause).and(OTHER_FILE));
@@ -178,13 +195,23 @@ impl Checkpoint {
     /// Returns `layer.weight` with any scales applied, and `layer.bias` if it is `biased`. The layer must have nothing
     /// else: to ignore a tensor would give a wrong picture.
     pub fn layer(&self, layer: &str, shape: &[usize], biased: bool) -> Result<(HostTensor, Option<HostTensor>)> {
-        let weight = self.scaled_weight(layer, shape)?;
-        let expected = |rest: &str| rest == "weight" || rest == "bias" && biased || is_companion(rest);
+        let (weight, bias, others) = match self.low_bit_layer(layer)? {
+            None => (self.scaled_weight(layer, shape)?, None, &[][..]),
+            Some(read) if [read.weight.rows, read.weight.cols] == shape => (read.weight, read.bias, read.tensors),
+            Some(read) => {
+                let found = [read.weight.rows, read.weight.cols];
+                let cause = format!("packs a matrix of {found:?}, but the rest of the model needs {shape:?}");
+                return Err(self.tensor_error(&format!("{layer}.{}", read.tensors[0]), cause).and(OTHER_FILE));
+            }
+        };
+        let expected =
+            |rest: &str| rest == "weight" || rest == "bias" && biased || is_companion(rest) || others.contains(&rest);
         if let Some(extra) = self.under(&format!("{layer}.")).find(|rest| !expected(rest)) {
             let cause = format!("has an unexpected tensor {:?}", format!("{layer}.{extra}"));
             return Err(self.error(format_args!("{cause}, so it is a variant that is not supported")));
         }
-        Ok((weight, biased.then(|| self.tensor(&format!("{layer}.bias"), &shape[..1])).transpose()?))
+        let plain_bias = || self.tensor(&format!("{layer}.bias"), &shape[..1]);
+        Ok((weight, biased.then(|| bias.map_or_else(plain_bias, Ok)).transpose()?))
     }
 
     /// Returns the weight of a layer that has no bias.
@@ -202,7 +229,7 @@ impl Checkpoint {
     }
 
     /// Returns the rest of each name that starts with `prefix`.
-    fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+    pub(super) fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
         self.tensors.range(prefix.to_owned()..).map_while(move |(name, _)| name.strip_prefix(prefix))
     }
 }

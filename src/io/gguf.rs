@@ -64,7 +64,8 @@ pub(super) fn parse(file: &Bytes) -> Result<Contents, Fault> {
             Err(name) => Err(name),
         };
         let shape = true_shape(&contents, &name, shape)?;
-        contents.tensors.push((name, Entry { shape, data }));
+        let bytes = data.as_ref().map_or_else(|_| file.slice(0..0), |(_, bytes)| bytes.clone());
+        contents.tensors.push((name, Entry { shape, dtype: data.map(|(dtype, _)| dtype), bytes }));
     }
     ranges.sort_unstable();
     if ranges.windows(2).any(|pair| pair[0].1 > pair[1].0) {

@@ -18,8 +18,9 @@ pub const MAX_RANK: usize = 8;
 pub struct Entry {
     /// The dimensions, outermost first.
     pub shape: Vec<usize>,
-    /// The data, or the name of its type if we cannot decode it. That is an error only if the tensor is needed.
-    pub data: Result<(DType, Bytes), String>,
+    /// Its type, or the name of a type that means nothing alone. That is an error only if its values are needed.
+    pub dtype: Result<DType, String>,
+    pub bytes: Bytes,
 }
 
 /// What a container holds.
@@ -52,7 +53,7 @@ pub const SCALES: [&str; 3] = ["weight_scale", "scale_weight", "weight_scale_inv
 /// These tensors matter only to an engine that quantises activations, but show that a layer was meant to have a scale.
 pub const HINTS: [&str; 3] = ["input_scale", "scale_input", DESCRIPTION];
 
-/// ComfyUI's tensor of JSON that names a layer's format. The container hands it on as metadata.
+/// ComfyUI's tensor of JSON that names a layer's format. The container also hands it on as metadata.
 pub const DESCRIPTION: &str = "comfy_quant";
 
 /// Returns whether this last part of a name belongs to a layer's quantisation.

@@ -2,11 +2,13 @@
 
 mod bus_errors;
 mod checkpoint;
+mod description;
 mod file;
 mod gguf;
 mod header;
 pub mod hub;
 pub mod image;
+mod low_bit;
 pub mod picture;
 mod ram;
 pub mod reader;

@@ -45,8 +45,8 @@ pub(super) fn parse(file: &Bytes) -> Result<Contents, Fault> {
             descriptions.extend(serde_json::from_slice(&bytes).map(|json| (name.clone(), json)));
         }
         let alpha = name.ends_with(".alpha").then(|| number(info.dtype, &bytes)).flatten();
-        let data = alpha.map_or(dtype.map(|dtype| (dtype, bytes)), |x| Ok((DType::F32, Bytes::new(x.to_le_bytes()))));
-        (name, Entry { shape: info.shape.clone(), data })
+        let (dtype, bytes) = alpha.map_or((dtype, bytes), |x| (Ok(DType::F32), Bytes::new(x.to_le_bytes())));
+        (name, Entry { shape: info.shape.clone(), dtype, bytes })
     });
     let metadata = header.metadata().iter().flatten().map(|(key, text)| (key.clone(), text.as_str().into()));
     Ok(Contents { tensors: tensors.collect(), metadata: metadata.chain(descriptions).collect() })

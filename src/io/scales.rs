@@ -1,34 +1,22 @@
 //! The conventions by which FP8 files scale their weights. In each, the weight is the stored value times a scale.
 
-use serde_json::Value;
-
-use super::header::{DESCRIPTION, HINTS, SCALES};
+use super::header::{HINTS, SCALES};
 use super::{Checkpoint, OTHER_FILE};
 use crate::Result;
 use crate::tensor::HostTensor;
 
-/// The key in a file's metadata that describes the quantisation of all its layers.
-const DESCRIPTIONS: &str = "_quantization_metadata";
-
 impl Checkpoint {
-    /// Returns the first format that the file names for a layer, and that is not FP8 with such scales.
-    pub fn unsupported_format(&self) -> Option<String> {
-        let listed = self.metadata(DESCRIPTIONS).and_then(|json| serde_json::from_str::<Value>(json.as_str()?).ok());
-        let listed = listed.iter().filter_map(|listed| listed["layers"].as_object()).flatten();
-        let is_here = |layer: &str| self.has(&format!("{}.weight", layer.strip_prefix(&self.prefix).unwrap_or(layer)));
-        let listed = listed.filter(|(layer, _)| is_here(layer)).map(|(_, description)| description);
-        let own = self.listing().filter(|(name, ..)| name.ends_with(DESCRIPTION));
-        let own = own.filter_map(|(name, ..)| self.metadata(&format!("{}{name}", self.prefix)));
-        let mut formats = listed.chain(own).filter_map(|of| of["format"].as_str().or(of.as_str()));
-        formats.find(|format| !["float8_e4m3fn", "float8_e5m2"].contains(format)).map(str::to_owned)
-    }
-
     /// Returns `layer.weight` times its scale: one number, one for each row, or a grid with one for each block.
     pub fn scaled_weight(&self, layer: &str, shape: &[usize]) -> Result<HostTensor> {
         let weight = self.tensor(&format!("{layer}.weight"), shape)?;
+        let description = self.description(layer)?;
+        if description.as_ref().is_some_and(|it| it.convrot) {
+            let cause = format!("is {} with ConvRot, which is not supported. Use an INT8 ConvRot file", weight.dtype);
+            return Err(self.tensor_error(&format!("{layer}.weight"), cause));
+        }
         let present = |suffixes: [&str; 3]| suffixes.into_iter().map(|s| format!("{layer}.{s}")).find(|n| self.has(n));
         let Some(name) = present(SCALES) else {
-            if weight.dtype.is_fp8() && (present(HINTS).is_some() || self.lists_as_quantised(layer)) {
+            if weight.dtype.is_fp8() && (present(HINTS).is_some() || description.is_some()) {
                 return Err(self.tensor_error(&format!("{layer}.weight_scale"), "is missing").and(OTHER_FILE));
             }
             return Ok(weight);
@@ -46,12 +34,11 @@ impl Checkpoint {
         if scales.dtype.block().0 > 1 {
             return Err(self.tensor_error(&name, "is itself quantised, which is not supported"));
         }
-        Ok(weight.scaled(scales.reshaped(grid[0], grid[1]), [rows, cols]))
-    }
-
-    fn lists_as_quantised(&self, layer: &str) -> bool {
-        let listed = self.metadata(DESCRIPTIONS).and_then(|json| json.as_str()).unwrap_or_default();
-        ["", &self.prefix].iter().any(|prefix| listed.contains(&format!("\"{prefix}{layer}\"")))
+        let mut scaled = weight.scaled(scales.reshaped(grid[0], grid[1]), [rows, cols]);
+        let is_calibrated = present(HINTS).is_some() || description.is_some();
+        let may_quantise = is_calibrated && !description.is_some_and(|it| it.full_precision_matrix_mult);
+        scaled.calibration = may_quantise.then(Default::default);
+        Ok(scaled)
     }
 }
 

@@ -52,6 +52,7 @@ pub struct Fields {
     pub partial_lora: Option<bool>,
     #[serde(deserialize_with = "by_name")]
     pub precision: Option<Precision>,
+    pub fast: Option<bool>,
     pub step_cache: Option<f32>,
     #[serde(deserialize_with = "by_name")]
     pub dev_padding: Option<Padding>,
@@ -172,6 +173,7 @@ impl Fields {
             loras,
             partial_lora: self.partial_lora.unwrap_or(base.partial_lora),
             precision: self.precision.unwrap_or(base.precision),
+            fast: self.fast.unwrap_or(base.fast),
             step_cache: self.step_cache.or(base.step_cache),
             dev_padding: self.dev_padding.unwrap_or(base.dev_padding),
             ..base

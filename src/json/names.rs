@@ -49,6 +49,7 @@ const FIELDS: &[Field] = {
         field("lora_scale", Float, &[]),
         field("partial_lora", Switch, &[]),
         field("precision", Text, &[]),
+        field("fast", Switch, &[]),
         field("step_cache", Float, &[]),
         field("dev_padding", Text, &[]),
         field("name", Text, &["output"]),

@@ -39,9 +39,13 @@ impl DType {
             Self::F16 => each(bytes, out, |b: &[u8; 2], [x]| *x = half_at(b, 0)),
             Self::BF16 => each(bytes, out, |b, [x]| *x = bf16_to_f32(u16::from_le_bytes(*b))),
             Self::U8 => each(bytes, out, |[b], [x]| *x = f32::from(*b)),
-            Self::I8 => each(bytes, out, |&[b], [x]| *x = f32::from(b as i8)),
-            Self::F8 | Self::F8_E4M3 => each(bytes, out, |&[b], [x]| *x = e4m3_to_f32(b)),
+            Self::I8 | Self::INT8 => each(bytes, out, |&[b], [x]| *x = f32::from(b as i8)),
+            Self::F8 | Self::F8_E4M3 | Self::MXFP8 => each(bytes, out, |&[b], [x]| *x = e4m3_to_f32(b)),
             Self::F8_E5M2 => each(bytes, out, |&[b], [x]| *x = half_at(&[0, b], 0)),
+            Self::NVFP4 => each(bytes, out, |&[b], x| *x = [b >> 4, b & 15].map(|code| E2M1[usize::from(code)])),
+            Self::INT4 => each(bytes, out, |&[b], x| *x = [b << 4, b].map(|top| f32::from(top as i8 >> 4))),
+            Self::UINT4 => each(bytes, out, |&[b], x| *x = [b & 15, b >> 4].map(f32::from)),
+            Self::NF4 => each(bytes, out, |&[b], x| *x = [b >> 4, b & 15].map(f32::from)),
             Self::Q4_0 => each_block!(q4_0),
             Self::Q4_1 => each_block!(q4_1),
             Self::Q5_0 => each_block!(q5_0),
@@ -71,6 +75,18 @@ impl DType {
             _ => unreachable!("{self} is read-only"),
         }
     }
+}
+
+const E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
+/// Rounds to nearest, with ties to the even code, and saturates. NaN becomes 6, as it does on a GPU.
+#[inline(always)]
+pub(super) fn f32_to_e2m1(x: f32) -> u8 {
+    let is_past = |code: &usize| {
+        let middle = E2M1[*code].midpoint(E2M1[code + 1]);
+        x.abs() > middle || x.abs() == middle && code % 2 == 1
+    };
+    if x.is_nan() { 7 } else { (0..7).filter(is_past).count() as u8 | u8::from(x.is_sign_negative()) << 3 }
 }
 
 #[inline(always)]
@@ -105,7 +121,7 @@ fn half_at(block: &[u8], at: usize) -> f32 {
 /// Subnormals are common among weights, and slow to multiply, so they are converted as the integers that they are. The
 /// one pattern with every bit set is NaN.
 #[inline(always)]
-fn e4m3_to_f32(byte: u8) -> f32 {
+pub(super) fn e4m3_to_f32(byte: u8) -> f32 {
     let bits = u32::from(byte & 0x7f);
     let size = if bits < 8 { bits as i32 as f32 / 512.0 } else { f32::from_bits((bits << 20) + ((127 - 7) << 23)) };
     if bits == 0x7f { f32::NAN } else { f32::from_bits(size.to_bits() | u32::from(byte & 0x80) << 24) }
@@ -113,7 +129,7 @@ fn e4m3_to_f32(byte: u8) -> f32 {
 
 /// Rounds to nearest even, and to 448 at most. A subnormal is again an integer, and the last rounds up to a normal.
 #[inline(always)]
-fn f32_to_e4m3(x: f32) -> u8 {
+pub(super) fn f32_to_e4m3(x: f32) -> u8 {
     let size = x.abs().min(448.0);
     let normal = (size.to_bits() + 0x7_ffff + (size.to_bits() >> 20 & 1)) >> 20;
     let bits = if size < 1.0 / 64.0 { (size * 512.0).round_ties_even() as u32 } else { normal - ((127 - 7) << 3) };

@@ -1,11 +1,14 @@
 //! Matrices on the host: slices of a mapped file, or values derived from them when they are first needed.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
 
-use super::quantised::{QuantisedWeight, Scales};
+use super::low_bit::{ALIGNMENT, BAND_ROWS, RowDecoder};
+use super::op::{Calibration, Weight, WeightPart};
+use super::scales::Scales;
 use super::{Bytes, DType};
 
 /// A dense matrix. Its type and shape are known at once and its data only on request, so describing a model and
@@ -15,21 +18,57 @@ pub struct HostTensor {
     pub dtype: DType,
     pub rows: usize,
     pub cols: usize,
+    pub calibration: Option<Calibration>,
     data: Arc<Data>,
 }
 
 enum Data {
     Stored(Bytes),
-    Quantised(QuantisedWeight),
+    /// FP8 values with their scales.
+    Scaled(Bytes, Scales),
+    LowBit(Box<LowBit>),
+    /// Rows of bytes that are gathered from a file's own order.
+    Gathered(Arc<Gather>),
     Derived(Box<Fill>),
 }
 
+struct LowBit {
+    parts: Weight<HostTensor>,
+    /// SVDQuant's `[down, up]`, whose product is added to what the parts decode to.
+    low_rank: Option<[HostTensor; 2]>,
+    /// The decoder, and the values of `down`.
+    decoder: OnceLock<(RowDecoder, Vec<f32>)>,
+}
+
+type Gather = dyn Fn(usize, &mut [u8]) + Send + Sync;
 type Fill = dyn Fn(usize, &mut [f32]) + Send + Sync;
 
 impl HostTensor {
     pub fn new(dtype: DType, rows: usize, cols: usize, bytes: Bytes) -> Self {
         assert_eq!(bytes.len(), rows * dtype.bytes(cols));
-        Self { dtype, rows, cols, data: Arc::new(Data::Stored(bytes)) }
+        Self::of(dtype, rows, cols, Data::Stored(bytes))
+    }
+
+    fn of(dtype: DType, rows: usize, cols: usize, data: Data) -> Self {
+        Self { dtype, rows, cols, calibration: None, data: Arc::new(data) }
+    }
+
+    /// Makes a matrix whose rows `gather(row, bytes)` writes as they are.
+    pub fn gathered(
+        dtype: DType,
+        rows: usize,
+        cols: usize,
+        gather: impl Fn(usize, &mut [u8]) + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(dtype, rows, cols, Data::Gathered(Arc::new(gather)))
+    }
+
+    /// Makes a low-bit weight. One of a shape that kernels cannot take is small, and is decoded on the host instead.
+    pub fn low_bit(parts: Weight<Self>, low_rank: Option<[Self; 2]>) -> Self {
+        let Weight { values: Self { dtype, rows, cols, .. }, calibration, .. } = parts;
+        let data = Data::LowBit(Box::new(LowBit { parts, low_rank, decoder: OnceLock::new() }));
+        let packed = Self { calibration, ..Self::of(dtype, rows, cols, data) };
+        if rows.is_multiple_of(ALIGNMENT) && cols.is_multiple_of(ALIGNMENT) { packed } else { packed.cast(DType::BF16) }
     }
 
     /// Makes a matrix whose rows `fill(row, values)` computes in FP32, to be rounded once to `dtype`.
@@ -39,7 +78,7 @@ impl HostTensor {
         cols: usize,
         fill: impl Fn(usize, &mut [f32]) + Send + Sync + 'static,
     ) -> Self {
-        Self { dtype, rows, cols, data: Arc::new(Data::Derived(Box::new(fill))) }
+        Self::of(dtype, rows, cols, Data::Derived(Box::new(fill)))
     }
 
     pub fn from_values(dtype: DType, cols: usize, values: Vec<f32>) -> Self {
@@ -72,7 +111,7 @@ impl HostTensor {
         let scales = Scales { factors, dtype, per_row, block_rows, block_cols, first_row: 0 };
         let whole_runs = block_cols.is_multiple_of(8) && self.cols.is_multiple_of(block_cols);
         if self.dtype.is_fp8() && whole_runs && self.rows.is_multiple_of(4) {
-            return Self { data: Arc::new(Data::Quantised(QuantisedWeight { values: self.bytes(), scales })), ..*self };
+            return Self { data: Arc::new(Data::Scaled(self.bytes(), scales)), ..*self };
         }
         let source = self.clone();
         Self::from_rows(DType::BF16, self.rows, self.cols, move |row, out| {
@@ -81,13 +120,37 @@ impl HostTensor {
         })
     }
 
-    /// Returns the scales that [`Self::bytes`] leaves out, laid out as [`Weight`](super::op::Weight) takes them.
-    pub fn scales(&self) -> Option<Self> {
-        let Data::Quantised(QuantisedWeight { scales, .. }) = &*self.data else { return None };
-        let scales = scales.clone();
-        Some(Self::from_rows(DType::F32, scales.per_row, self.rows, move |run, out| {
+    /// Returns the tensors that a device holds of this weight. [`Self::bytes`] gives only the values.
+    pub fn parts(&self) -> Weight<Self> {
+        let scales = match &*self.data {
+            Data::LowBit(low_bit) => return low_bit.parts.clone(),
+            Data::Scaled(_, scales) => scales.clone(),
+            _ => return self.clone().into(),
+        };
+        let scales = Self::from_rows(DType::F32, scales.per_row, self.rows, move |run, out| {
             out.iter_mut().enumerate().for_each(|(row, x)| *x = scales.factor(row, run));
-        }))
+        });
+        Weight { scales: Some(scales), ..self.clone().into() }
+    }
+
+    /// Returns the `[down, up]` of a low-rank branch that is part of this weight, and that [`Self::parts`] leaves out.
+    pub fn low_rank(&self) -> Option<&[Self; 2]> {
+        if let Data::LowBit(low_bit) = &*self.data { low_bit.low_rank.as_ref() } else { None }
+    }
+
+    /// Returns a vector with the sum of each row of a low-bit weight, without its low-rank branch.
+    pub fn row_sums(&self) -> Self {
+        let parts = self.parts();
+        Self::from_rows(DType::F32, 1, self.rows, move |_, sums| {
+            let decoder = parts.row_decoder(parts.values.dtype, Self::values);
+            sums.par_chunks_mut(BAND_ROWS).enumerate().for_each(|(band, sums)| {
+                let (words, mut values) = (parts.blocks.as_ref().map(|it| it.row(band)), vec![0.0; parts.values.cols]);
+                for (row, sum) in (band * BAND_ROWS..).zip(sums) {
+                    decoder.decode(row, &parts.values.row(row), words.as_deref(), &mut values);
+                    *sum = values.chunks(8).map(|eight| eight.iter().sum::<f32>()).sum();
+                }
+            });
+        })
     }
 
     /// Returns a number that all clones of a tensor share, and that no other tensor has while one of them lives.
@@ -98,7 +161,13 @@ impl HostTensor {
     /// Returns the data, which is computed anew if it is derived.
     pub fn bytes(&self) -> Bytes {
         match &*self.data {
-            Data::Stored(bytes) | Data::Quantised(QuantisedWeight { values: bytes, .. }) => bytes.clone(),
+            Data::Stored(bytes) | Data::Scaled(bytes, _) => bytes.clone(),
+            Data::LowBit(low_bit) => low_bit.parts.values.bytes(),
+            Data::Gathered(gather) => {
+                let mut bytes = vec![0; self.byte_len()];
+                bytes.par_chunks_mut(self.pitch()).enumerate().for_each(|(row, bytes)| gather(row, bytes));
+                Bytes::new(bytes)
+            }
             Data::Derived(fill) => {
                 let mut bytes = vec![0; self.byte_len()];
                 bytes.par_chunks_mut(self.pitch()).enumerate().for_each_init(
@@ -133,9 +202,12 @@ impl HostTensor {
 
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         match &*self.data {
-            Data::Stored(bytes) | Data::Quantised(QuantisedWeight { values: bytes, .. }) => {
-                self.dtype.decode(&bytes[row * self.pitch()..][..self.pitch()], out);
+            Data::Stored(_) | Data::Gathered(_) => self.dtype.decode(&self.row(row), out),
+            Data::Scaled(_, scales) => {
+                self.dtype.decode(&self.row(row), out);
+                scales.apply(row, out);
             }
+            Data::LowBit(low_bit) => low_bit.read_row(row, out),
             Data::Derived(fill) => {
                 let mut rounded = vec![0; self.pitch()];
                 fill(row, out);
@@ -143,27 +215,34 @@ impl HostTensor {
                 self.dtype.decode(&rounded, out);
             }
         }
-        if let Data::Quantised(QuantisedWeight { scales, .. }) = &*self.data {
-            scales.apply(row, out);
+    }
+
+    /// Returns the bytes of one row.
+    fn row(&self, row: usize) -> Cow<'_, [u8]> {
+        match &*self.data {
+            Data::Stored(bytes) | Data::Scaled(bytes, _) => bytes[row * self.pitch()..][..self.pitch()].into(),
+            _ => self.slice_rows(row..row + 1).bytes().to_vec().into(),
         }
     }
 
     pub fn slice_rows(&self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);
-        let (first, count) = (rows.start, rows.len());
+        let (first, whole) = (rows.start, self.clone());
         let part = |bytes: &Bytes| bytes.slice(first * self.pitch()..rows.end * self.pitch());
         let data = match &*self.data {
             Data::Stored(bytes) => Data::Stored(part(bytes)),
-            Data::Quantised(QuantisedWeight { values, scales }) => {
-                let scales = Scales { first_row: scales.first_row + first, ..scales.clone() };
-                Data::Quantised(QuantisedWeight { values: part(values), scales })
+            Data::Scaled(values, scales) => {
+                Data::Scaled(part(values), Scales { first_row: scales.first_row + first, ..scales.clone() })
             }
-            Data::Derived(_) => {
-                let whole = self.clone();
-                Data::Derived(Box::new(move |row, out| whole.read_row(first + row, out)))
+            Data::LowBit(low_bit) if first.is_multiple_of(BAND_ROWS) => return low_bit.slice_rows(rows),
+            Data::LowBit(_) => return self.cast(DType::BF16).slice_rows(rows),
+            Data::Gathered(gather) => {
+                let gather = gather.clone();
+                Data::Gathered(Arc::new(move |row, bytes| gather(first + row, bytes)))
             }
+            Data::Derived(_) => Data::Derived(Box::new(move |row, out| whole.read_row(first + row, out))),
         };
-        Self { rows: count, data: Arc::new(data), ..*self }
+        Self { rows: rows.len(), data: Arc::new(data), ..*self }
     }
 
     /// Returns some columns in FP32. It suits vectors, since each row is decoded whole.
@@ -194,7 +273,7 @@ impl HostTensor {
 
     /// Returns the same values in rows of another length. They stay packed if those rows are whole blocks.
     pub fn reshaped(&self, rows: usize, cols: usize) -> Self {
-        assert!(rows * cols == self.rows * self.cols && self.scales().is_none());
+        assert!(rows * cols == self.rows * self.cols && self.parts().scales.is_none());
         let (dtype, bytes, block) = (self.dtype, self.bytes(), self.dtype.block().0);
         if cols.is_multiple_of(block) {
             return Self::new(dtype, rows, cols, bytes);
@@ -218,5 +297,31 @@ impl HostTensor {
 
     fn pitch(&self) -> usize {
         self.dtype.bytes(self.cols)
+    }
+}
+
+impl LowBit {
+    fn read_row(&self, row: usize, out: &mut [f32]) {
+        let Self { parts, low_rank, .. } = self;
+        let (decoder, down) = self.decoder.get_or_init(|| {
+            let down = low_rank.as_ref().map(|[down, _]| down.values());
+            (parts.row_decoder(parts.values.dtype, HostTensor::values), down.unwrap_or_default())
+        });
+        let band = parts.blocks.as_ref().map(|blocks| blocks.row(row / BAND_ROWS));
+        decoder.decode(row, &parts.values.row(row), band.as_deref(), out);
+        let up = low_rank.iter().flat_map(|[_, up]| up.slice_rows(row..row + 1).values());
+        for (factor, down) in up.zip(down.chunks(out.len())) {
+            out.iter_mut().zip(down).for_each(|(x, down)| *x += factor * down);
+        }
+    }
+
+    fn slice_rows(&self, rows: Range<usize>) -> HostTensor {
+        let parts = self.parts.map(|part, tensor| match part {
+            WeightPart::Values => tensor.slice_rows(rows.clone()),
+            WeightPart::Scales => tensor.slice_cols(rows.clone()),
+            WeightPart::Blocks => tensor.slice_rows(rows.start / BAND_ROWS..rows.end.div_ceil(BAND_ROWS)),
+            WeightPart::Columns | WeightPart::Levels => tensor.clone(),
+        });
+        HostTensor::low_bit(parts, self.low_rank.as_ref().map(|[down, up]| [down.clone(), up.slice_rows(rows)]))
     }
 }

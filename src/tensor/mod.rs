@@ -11,10 +11,11 @@ pub mod cuda;
 mod device;
 mod dtype;
 mod host;
+pub mod low_bit;
 pub mod op;
 mod pages;
-mod quantised;
 pub mod random;
+mod scales;
 mod view;
 
 pub use backend::Backend;

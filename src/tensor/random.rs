@@ -26,8 +26,10 @@ pub fn weights(rng: &mut Rng, dtype: DType, count: usize, deviation: f32) -> Vec
         DType::Q6_K => &[(208, 1400.0)],
         DType::IQ4_NL => &[(0, 68.0)],
         DType::IQ4_XS => &[(0, 1250.0)],
+        // Every code is valid, and the scales are elsewhere.
+        DType::NVFP4 | DType::INT4 | DType::UINT4 | DType::NF4 | DType::INT8 => &[],
         // Any sign and mantissa, with magnitudes up to twice the deviation.
-        DType::F8_E4M3 | DType::F8_E5M2 => {
+        DType::F8_E4M3 | DType::F8_E5M2 | DType::MXFP8 => {
             let mut magnitudes = [0.0; 128];
             dtype.decode(&Vec::from_iter(0..128), &mut magnitudes);
             let above = magnitudes.iter().take_while(|&&x| x <= 2.0 * deviation).count() as u8;
@@ -46,4 +48,20 @@ pub fn weights(rng: &mut Rng, dtype: DType, count: usize, deviation: f32) -> Vec
         }
     }
     bytes
+}
+
+/// Returns `count` [scale words](super::low_bit), whose scales lie between a half and two.
+pub fn scale_words(rng: &mut Rng, dtype: DType, count: usize, are_powers_of_two: bool) -> Vec<u8> {
+    let word = |_| {
+        // The bits of BF16, and of E4M3, from a half up.
+        let (bf16, e4m3) = if are_powers_of_two { (0x80, 8) } else { (1, 1) };
+        let scale = (0x3f00 + rng.u32(..0x100) / bf16 * bf16) << 16;
+        match dtype {
+            DType::NVFP4 => [(); 4].map(|()| 0x30 + rng.u8(..16) / e4m3 * e4m3),
+            DType::MXFP8 => [(); 4].map(|()| rng.u8(126..129)),
+            DType::UINT4 => (scale | (-8.0 * f32::from_bits(scale)).to_bits() >> 16).to_le_bytes(),
+            _ => scale.to_le_bytes(),
+        }
+    };
+    (0..count).flat_map(word).collect()
 }

@@ -74,6 +74,11 @@ impl View {
         (self.rows, self.cols)
     }
 
+    /// Views the same memory as bytes.
+    pub fn as_bytes(self) -> Self {
+        Self { dtype: DType::U8, cols: self.row_bytes(), ..self }
+    }
+
     pub fn row_bytes(self) -> usize {
         self.dtype.bytes(self.cols)
     }
@@ -91,7 +96,7 @@ impl View {
     pub fn is_aligned(self) -> bool {
         let rows = match self.dtype {
             DType::U8 => self.is_dense(),
-            dtype if dtype.is_packed() => self.is_dense(),
+            dtype if dtype.is_packed() && !dtype.is_low_bit() => self.is_dense(),
             _ => self.rows <= 1 || self.pitch.is_multiple_of(ROW_ALIGNMENT),
         };
         rows && self.offset.is_multiple_of(ROW_ALIGNMENT)

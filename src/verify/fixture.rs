@@ -2,12 +2,12 @@
 
 use std::ops::RangeBounds;
 
-use super::Outcome;
 use super::outcome::Tolerance;
+use super::{Outcome, block_scaled};
 use crate::graph::{Graph, Program, Segment};
 use crate::tensor::cpu::Cpu;
-use crate::tensor::op::{Op, Weight};
-use crate::tensor::{Backend, BufferId, Bytes, DType, Device, HostTensor, View, random};
+use crate::tensor::op::{Calibration, Op, Weight};
+use crate::tensor::{Backend, BufferId, Bytes, DType, Device, HostTensor, View, low_bit, random};
 use crate::{Error, Result};
 
 /// NaNs beside each row: reading one spoils the result, and writing one is noticed.
@@ -81,6 +81,11 @@ impl Fixture {
         tensor.values().chunks(tensor.cols).skip(first_row).take(view.rows).map(visible).collect()
     }
 
+    /// Returns the bytes of a whole tensor that has no guard.
+    pub fn initial_bytes(&self, view: View) -> Bytes {
+        self.contents.iter().find(|(whole, _)| whole.buffer == view.buffer).expect("a fixture's view").1.bytes()
+    }
+
     pub(super) fn run(&self, device: &dyn Device, lowered: &Lowered) -> Result<Outcome> {
         let mut program = Program::isolated(device, &lowered.graph)?;
         for (view, tensor) in &self.contents {
@@ -90,6 +95,14 @@ impl Fixture {
 
         // The parts of a pair write consecutive rows of one tensor.
         let parts = self.op().parts();
+        if let Some(each) = parts.iter().map(|part| block_scaled::read(&program, part)).collect::<Option<Vec<_>>>() {
+            let rows = each.into_iter().collect::<Result<Vec<_>>>()?.concat();
+            return Ok(Outcome {
+                cols: rows[0].len(),
+                values: rows.concat(),
+                tolerance: Tolerance::of(&Op::upcast(parts[0].output().into(), parts[0].output())),
+            });
+        }
         let out = View { rows: self.op().rows(), ..parts[0].output() };
         // An output that must be dense has no guard, but ends where its allocation does.
         let values = match self.contents.iter().find(|(whole, _)| whole.buffer == out.buffer) {
@@ -178,6 +191,9 @@ impl Fixture {
     /// Adds a weight matrix that preserves the variance of what it multiplies.
     pub(super) fn weights(&mut self, dtype: DType, rows: usize, cols: usize) -> Weight {
         let deviation = (cols as f32).sqrt().recip();
+        if dtype.is_low_bit() {
+            return self.low_bit(dtype, rows, cols, deviation);
+        }
         if dtype.is_packed() {
             return self.packed(dtype, rows, cols, deviation).into();
         }
@@ -189,11 +205,30 @@ impl Fixture {
         const DEVIATION: f32 = 224.0;
         let scale = |noise: f32, _, _| (1.0 + 0.3 * noise) / DEVIATION / (cols as f32).sqrt();
         let scales = Some(self.input(DType::F32, (runs, rows), scale));
-        Weight { values: self.packed(dtype, rows, cols, DEVIATION), scales }
+        Weight { scales, ..self.packed(dtype, rows, cols, DEVIATION).into() }
+    }
+
+    /// Adds random codes, with scales that give them about that deviation. If inputs are coarse, every scale is a power
+    /// of two, so that sums are exact.
+    pub(super) fn low_bit(&mut self, dtype: DType, rows: usize, cols: usize, deviation: f32) -> Weight {
+        let (values, (bands, words)) = (self.packed(dtype, rows, cols, 4.0), low_bit::scales_shape(dtype, rows, cols));
+        let tiles = random::scale_words(&mut self.rng, dtype, bands * words, self.is_coarse);
+        let blocks = (dtype != DType::INT8).then(|| self.stored(DType::F32, bands, words, tiles));
+        let (size, is_coarse) = (deviation / if dtype == DType::INT8 { 74.0 } else { 4.0 }, self.is_coarse);
+        let scales = Vec::from_iter((0..rows).map(|_| size * (0.5 + self.rng.f32())));
+        let scales = scales.into_iter().map(|scale| if is_coarse { scale.log2().round().exp2() } else { scale });
+        let scales = Some(self.stored(DType::F32, 1, rows, scales.flat_map(f32::to_le_bytes).collect()));
+        let levels = (dtype == DType::NF4).then(|| self.vector(16, 0.0));
+        let calibration = Some(Calibration { input_scale: Some(1.0), shift: 0.0 });
+        Weight { values, scales, blocks, columns: None, levels, rotation: None, calibration }
     }
 
     fn packed(&mut self, dtype: DType, rows: usize, cols: usize, deviation: f32) -> View {
         let bytes = random::weights(&mut self.rng, dtype, rows * cols, deviation);
+        self.stored(dtype, rows, cols, bytes)
+    }
+
+    fn stored(&mut self, dtype: DType, rows: usize, cols: usize, bytes: Vec<u8>) -> View {
         let view = View::dense(self.bare(DType::U8, 1, bytes.len()).buffer, dtype, rows, cols);
         self.contents.push((view, HostTensor::new(dtype, rows, cols, Bytes::new(bytes))));
         view

@@ -3,6 +3,7 @@
 
 pub mod arch_check;
 pub mod arch_check_child;
+mod block_scaled;
 mod cases;
 mod checker;
 mod fixture;

@@ -4,7 +4,7 @@ use fluxcore::tensor::op::*;
 use fluxcore::tensor::{DType, View};
 use fluxcore::verify::Fixture;
 
-use crate::int8_attention;
+use crate::{int8_attention, low_bit};
 
 type Row = Vec<f64>;
 
@@ -15,7 +15,14 @@ pub fn evaluate(fixture: &Fixture) -> Vec<f32> {
 
 fn evaluate_alone(inputs: &Inputs, op: &Op) -> Vec<f32> {
     let rows = match op {
-        Op::Pair(_) | Op::Quantise(_) | Op::Repack(_) => unreachable!("no case is one"),
+        Op::Pair(_) | Op::Repack(_) => unreachable!("no case is one"),
+        Op::Quantise(op) => low_bit::quantise(inputs.0, op),
+        Op::Linear(op @ Linear { out_scales: Some(scales), .. }) => {
+            low_bit::encode(&inputs.linear(op), op.out.dtype, *scales)
+        }
+        Op::RowNorm(op @ RowNorm { scheme: Some(Scheme::Blocks(scales)), .. }) => {
+            low_bit::encode(&inputs.row_norm(op), op.out.dtype, *scales)
+        }
         Op::QuantiseHeads(_) | Op::Int8Attention(_) => return int8_attention::evaluate(inputs.0, op),
         Op::Attention(Attention { is_int8: true, .. }) => return int8_attention::evaluate(inputs.0, op),
         Op::Linear(op) => inputs.linear(op),
@@ -96,11 +103,14 @@ fn standardised(values: &[f64], epsilon: f32) -> Row {
     rms_normed(&Row::from_iter(values.iter().map(|x| x - mean)), epsilon)
 }
 
-/// Rotates each block by an orthonormal Sylvester matrix, and rounds to 255 levels, chosen in FP32 by definition.
-fn in_int8(row: &[f64]) -> Row {
-    let size = [256, 128, 64, 32].into_iter().find(|size| row.len().is_multiple_of(*size)).unwrap();
-    let signed =
-        |block: &[f64], i: usize| (0..size).map(|j| block[j] * (-1f64).powi((i & j).count_ones() as i32)).sum();
+/// Rotates each block by Sylvester's or ConvRot's orthonormal matrix, and rounds to 255 levels, chosen in FP32 by definition.
+fn in_int8(row: &[f64], convrot: Option<usize>) -> Row {
+    let size = convrot.or([256, 128, 64, 32].into_iter().find(|size| row.len().is_multiple_of(*size))).unwrap();
+    let sign = |i: usize, j: usize| match convrot {
+        Some(_) => low_bit::convrot_sign(i, j),
+        None => (-1f64).powi((i & j).count_ones() as i32),
+    };
+    let signed = |block: &[f64], i: usize| (0..size).map(|j| block[j] * sign(i, j)).sum();
     let sums: Row = row.chunks(size).flat_map(|block| (0..size).map(move |i| signed(block, i))).collect();
     let peak = sums.iter().fold(1e-30, |peak, x| x.abs().max(peak));
     let level = |x: f64| (x as f32 * ((peak as f32).recip() * 127.0)).round_ties_even();
@@ -122,7 +132,11 @@ impl Inputs<'_> {
         self.0.initial(view).into_iter().map(|row| row.into_iter().map(f64::from).collect()).collect()
     }
 
-    fn rounded(&self, Weight { values: view, scales }: Weight) -> Vec<Row> {
+    fn rounded(&self, weight @ Weight { values: view, scales, .. }: Weight) -> Vec<Row> {
+        if view.dtype.is_low_bit() {
+            let values = low_bit::decode(self.0, weight);
+            return tabulate(view, |row, col| half::bf16::from_f32(values[row][col] as f32).to_f64());
+        }
         let (values, scales) = (self.0.initial(view), scales.map(|scales| self.0.initial(scales)));
         let scale =
             |row: usize, col: usize| scales.as_ref().map_or(1.0, |runs| runs[col * runs.len() / view.cols][row]);
@@ -163,7 +177,7 @@ impl Inputs<'_> {
 
     fn linear(&self, op: &Linear) -> Vec<Row> {
         let as_multiplied = |row: Row| match op.precision {
-            Precision::Int8 => in_int8(&row),
+            Precision::Int8 => in_int8(&row, op.weights[0].rotation),
             Precision::Fp8 => in_e4m3(&row),
             _ => row,
         };
@@ -173,10 +187,14 @@ impl Inputs<'_> {
                 let (values, scales) = (self.matrix(weight.values), weight.scales.map(|scales| self.vector(scales)));
                 tabulate(weight.values, |row, col| values[row][col] * scales.as_ref().map_or(1.0, |all| all[row]))
             }
+            (Precision::Int8, DType::INT8 | DType::INT4, _) | (Precision::Fp4 | Precision::Int4, ..) => {
+                low_bit::decode(self.0, Weight { rotation: None, ..*weight })
+            }
             _ => self.rounded(*weight).into_iter().map(as_multiplied).collect(),
         };
         let weights: Vec<Row> = op.weights.iter().flat_map(rows_of).collect();
-        let x = self.matrix(op.x).into_iter().map(as_multiplied);
+        let x = op.x_scales.map_or_else(|| self.matrix(op.x), |scales| low_bit::decode_input(self.0, op.x, scales));
+        let x = x.into_iter().map(as_multiplied);
         let mut y: Vec<Row> = x.map(|x| weights.iter().map(|w| dot(&x, w)).collect()).collect();
         if let Some(LowRank { x, up }) = &op.low_rank {
             let up: Vec<Row> = up.iter().flat_map(|&up| self.matrix(up)).collect();
@@ -286,7 +304,7 @@ impl Inputs<'_> {
         // Eight bits are made from BF16 by definition, so that a separate pass gives the same.
         let in_bf16 = |row: Row| Row::from_iter(row.into_iter().map(|x| half::bf16::from_f64(x).to_f64()));
         let stored = |row: Row| match op.out.dtype {
-            DType::I8 => in_int8(&in_bf16(row)),
+            DType::I8 => in_int8(&in_bf16(row), None),
             DType::F8 => in_e4m3(&in_bf16(row)),
             _ => row,
         };

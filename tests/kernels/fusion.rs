@@ -2,7 +2,7 @@
 
 use fluxcore::graph::{AtLoad, Graph, Plan, Program, WeightCache};
 use fluxcore::tensor::cuda::{CompilerOptions, Dispatcher, Gpu, Paths};
-use fluxcore::tensor::op::{Activation, Epilogue, NormKind, Quantise, RowNorm};
+use fluxcore::tensor::op::{Activation, Epilogue, NormKind, Quantise, RowNorm, Scheme};
 use fluxcore::tensor::{Backend, Bytes, DType, HostTensor, View, random};
 use fluxcore::{Effort, Precision};
 
@@ -20,12 +20,12 @@ fn a_norm_that_quantises_gives_the_bytes_of_a_norm_and_then_a_quantisation() {
             }))
         };
         let (x, shift, scale) = (noise(DType::BF16, rows, 1), noise(DType::F32, 1, 2), noise(DType::F32, 1, 3));
-        let norm = |out| RowNorm { x, kind: NormKind::Modulated { shift, scale }, epsilon: 1e-6, out };
+        let norm = |out| RowNorm::new(x, NormKind::Modulated { shift, scale }, 1e-6, out);
         let [fused, separate] = [(); 2].map(|()| graph.state(dtype, rows, cols + Quantise::TRAILER));
         let between = graph.activation(rows, cols);
-        graph.push(norm(fused));
+        graph.push(RowNorm { scheme: Some(Scheme::ROWS), ..norm(fused) });
         graph.push(norm(between));
-        graph.push(Quantise { x: between, out: separate });
+        graph.push(Quantise::new(between, Scheme::ROWS, separate));
         let segment = graph.end_segment();
 
         let mut program = Program::isolated(&gpu, &graph).unwrap();

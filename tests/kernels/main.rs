@@ -10,6 +10,7 @@ mod gpu;
 mod imports;
 mod int8_attention;
 mod layers;
+mod low_bit;
 mod plans;
 
 use std::collections::BTreeSet;

@@ -15,7 +15,7 @@ struct Scaling {
 };
 
 // A format prepares each Vec8, finds its amax (largest magnitude), derives a scaling from the row's amax, and packs
-// four values into a word. These two are mirrored in src/tensor/cuda/launch/norm.rs.
+// four values into a word. These are mirrored in src/tensor/cuda/launch/quantise.rs and norm.rs.
 template <class Format>
 struct Quantise {
     Matrix<const bf16> x;
@@ -85,6 +85,27 @@ DEVICE float largest_magnitude(const Vec8& v) {
     for (float x : v.values) amax = fmaxf(amax, fabsf(x));
     return amax;
 }
+
+// Gives a weight's own values such rows. A thread block takes one row.
+struct Repack {
+    Matrix<const u8> values;
+    Matrix<u8> out;
+    const float* scales;  // one for each row, or null
+
+    // `convert` turns a `Stored` into sixteen values.
+    template <class Stored, class Convert>
+    DEVICE void run(Convert convert) const {
+        const Stored* from = reinterpret_cast<const Stored*>(values.row(blockIdx.x));
+        uint4* to = reinterpret_cast<uint4*>(out.row(blockIdx.x));
+        const u32 chunks = values.cols / sizeof(Stored);
+        for (u32 chunk = threadIdx.x; chunk < chunks; chunk += kThreads) to[chunk] = convert(from[chunk]);
+        if (threadIdx.x == 0) *reinterpret_cast<float*>(to + chunks) = scales ? scales[blockIdx.x] : 1.0f;
+    }
+
+    DEVICE void copy() const {
+        run<uint4>([](uint4 values) { return values; });
+    }
+};
 
 // The suffix is the longest row that a kernel holds.
 #define QUANTISE_KERNEL(name, Format, cols)                                             \

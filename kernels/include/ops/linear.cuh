@@ -155,14 +155,14 @@ struct AnyLinear {
     DEVICE const Operands<bf16>& operands() const { return plain.operands; }
     DEVICE int operand_count() const { return kind == kGated ? GatedLinear::kOperands : 1; }
 
-    // Layers in 8 bits neither store FP32 nor use `Pairing::kHalves`.
-    template <class T, bool InEightBits = false>
+    // Quantised layers neither store FP32 nor use `Pairing::kHalves`.
+    template <class T, bool IsQuantised = false>
     DEVICE void epilogue(const typename T::Accumulators& accum, Origin origin) const {
         if (kind == kPlain) return plain.epilogue<T>(accum, origin);
-        if (!InEightBits && kind == kF32) return f32.epilogue<T>(accum, origin);
+        if (!IsQuantised && kind == kF32) return f32.epilogue<T>(accum, origin);
         if (kind == kGated) return gated.epilogue<T>(accum, origin);
         if (kind == kResidual) return residual.epilogue<T>(accum, origin);
-        if (InEightBits || kind == kHeadsAdjacent) return adjacent.epilogue<T>(accum, origin);
+        if (IsQuantised || kind == kHeadsAdjacent) return adjacent.epilogue<T>(accum, origin);
         halves.epilogue<T>(accum, origin);
     }
 };

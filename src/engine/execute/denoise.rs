@@ -14,7 +14,7 @@ use crate::flux::nn::vae;
 use crate::graph::{Phase, Program, Segment};
 use crate::tensor::View;
 use crate::tensor::cuda::Dispatcher;
-use crate::{AttentionPath, ConvPath, Image, Parameters, Progress, Result, Stage};
+use crate::{AttentionPath, ConvPath, Image, Parameters, Precision, Progress, Result, Stage};
 
 /// A request whose model is loaded. Dropping it hands the weights back to the executor.
 pub struct Denoiser<'a> {
@@ -126,13 +126,17 @@ impl<'a> Denoiser<'a> {
 fn record_devices(parameters: &mut Parameters, DeviceMap { text, image }: &DeviceMap, sampling: Sampling) {
     (parameters.device, parameters.text_encoder_device) = (image.name().into(), text.name().into());
     if let Some(dispatcher @ Dispatcher { paths, .. }) = image.as_gpu().map(|gpu| gpu.dispatcher()) {
-        parameters.tensor_cores = dispatcher.instructions(sampling.precision);
+        parameters.tensor_cores = dispatcher.instructions(sampling.precision, sampling.has_int8_attention);
         if !parameters.tensor_cores.is_empty() {
             let each = parameters.tensor_cores.iter().map(|(work, instruction)| format!("{work} by {instruction}"));
             log::info!(target: RENDER_LOG, "tensor cores: {}", Vec::from_iter(each).join(", "));
         }
         parameters.attention = (paths.attention != AttentionPath::default()).then_some(paths.attention);
         parameters.conv = (paths.conv != ConvPath::default()).then_some(paths.conv);
+    }
+    parameters.precision = (sampling.precision != Precision::Exact).then_some(sampling.precision);
+    if sampling.has_int8_attention {
+        parameters.attention = Some(AttentionPath::Int8);
     }
     parameters.vae_tile = sampling.tile.map(|tile| tile.pixels().map(|side| side as u32));
     if let Some([width, height]) = parameters.vae_tile {

@@ -75,7 +75,8 @@ impl Devices {
         let error = error.and("The kernels will be checked again before their next use");
         let (dispatcher, report) = (gpu.dispatcher(), "report what `fluxcore verify` prints");
         let is_native = plan.gpu_ops().flat_map(|op| dispatcher.unbound(op)).any(|launch| launch.group.is_some());
-        let precision = if plan.sampling.precision == Precision::Fp8 { " --precision int8" } else { "" };
+        let precision =
+            if matches!(plan.sampling.precision, Precision::Fp8 | Precision::Fp4) { " --precision int8" } else { "" };
         match dispatcher.spec.native().filter(|_| is_native).map(|instruction| instruction.name()) {
             Some(name) => error.and(format_args!(
                 "To leave out the {name} kernels, render with --native-kernels 0{precision}, and please {report}"

@@ -100,6 +100,7 @@ impl Planner<'_> {
                 Precision::Exact => "converted to BF16",
                 Precision::Int8 => "quantised to INT8",
                 Precision::Fp8 => "quantised to FP8",
+                Precision::Fp4 | Precision::Int4 => "converted, where they are not in 4 bits,",
             };
             let (when, reason) = match (at_load, at_each_use, self.options.widen_fp8) {
                 (0, _, Switch::Off) => ("for each use".into(), "--flux2-fp8-cache is off"),

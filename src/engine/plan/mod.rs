@@ -6,6 +6,7 @@
 
 mod budget;
 mod conversion;
+mod fast;
 mod host;
 mod planner;
 mod render_plan;

@@ -1,7 +1,7 @@
 //! Chooses what is resident, what streams and what is converted at load.
 
 use super::render_plan::PictureBytes;
-use super::{MemoryBudget, RenderPlan};
+use super::{MemoryBudget, RenderPlan, fast};
 use crate::base::message::{Message, Setting, message};
 use crate::engine::resolve::ResolvedRequest;
 use crate::flux::models::Pixels;
@@ -61,7 +61,7 @@ impl<'a> Planner<'a> {
         budget: &'a MemoryBudget,
         backends: &'a Backends,
     ) -> Self {
-        Self { request, sampling: request.sampling, options, budget, backends }
+        Self { request, sampling: fast::sampling_on(&backends.image, request), options, budget, backends }
     }
 
     pub fn plan(self) -> RenderPlan {
@@ -114,6 +114,7 @@ impl<'a> Planner<'a> {
         let (groups, bytes) = plan.image_plan.resident_within(spare);
         plan.preloaded = groups;
         plan.preloaded_bytes = if keeps_workspaces { plan.image_plan.peak() } else { beside.map_or(0, |_| bytes) };
+        plan.decisions.extend(fast::describe(&self.backends.image, self.request, plan.sampling));
         if self.budget.is_encoded {
             plan.decisions.push("the text encoder is skipped: the prompt is cached".into());
         }

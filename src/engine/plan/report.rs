@@ -3,11 +3,11 @@
 use serde::Serialize;
 
 use super::{MemoryBudget, RenderPlan};
-use crate::Parameters;
 use crate::graph::Placement;
 use crate::io::reader::Reader;
 use crate::tensor::cuda::Dispatcher;
 use crate::tensor::op::Op;
+use crate::{AttentionPath, Parameters, Precision};
 
 #[derive(Serialize)]
 pub struct PlanReport {
@@ -34,6 +34,8 @@ pub struct PlanReport {
     pub host_bytes: usize,
     pub vae_tile: Option<[usize; 2]>,
     pub guidance_passes: Option<String>,
+    pub precision: Precision,
+    pub attention: AttentionPath,
     pub flop_per_step: u64,
     pub launches_per_step: usize,
     pub expansions_per_step: usize,
@@ -119,6 +121,8 @@ impl PlanReport {
             host_bytes: staging + image_plan.total(Placement::Host) + text_plan.total(Placement::Host),
             vae_tile: sampling.tile.map(|tile| tile.pixels()),
             guidance_passes: sampling.branches.map(|branches| branches.to_string()),
+            precision: sampling.precision,
+            attention: if sampling.has_int8_attention { AttentionPath::Int8 } else { dispatcher.paths.attention },
             flop_per_step: image.graph.flop(image.step),
             launches_per_step: count(""),
             expansions_per_step: count("expand_"),

@@ -28,7 +28,7 @@ impl LoadedAdapters {
     pub fn get(model_cache: &ModelCache, request: &Request, model: &mut Networks, name: &str) -> Result<Self> {
         let Request { loras, partial_lora, .. } = request;
         if loras.is_empty() {
-            return Ok(Self::default());
+            return Ok(Self { image: model.transformer.unadapted.clone(), ..Self::default() });
         }
         // The cache holds the networks too, so their addresses cannot come to mean others.
         let networks = Vec::from_iter(model.text.encoders().into_iter().chain([model.transformer.clone() as _]));

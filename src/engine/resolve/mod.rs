@@ -3,6 +3,7 @@
 //! Nothing here touches a device or downloads a file.
 
 mod adapters;
+mod calibration;
 mod image_inputs;
 pub mod inspect;
 mod lookalikes;
@@ -14,6 +15,7 @@ mod request;
 pub mod settings;
 mod source;
 
+pub use calibration::calibrated_format;
 pub use image_inputs::DEFAULT_STRENGTH;
 pub use model_cache::ModelCache;
 pub use model_files::ModelFiles;

@@ -128,6 +128,11 @@ impl<'a> ModelFiles<'a> {
         files.filter(|file| self.store.find(file).is_none()).collect()
     }
 
+    /// Whether a part is the one that the catalogue lists.
+    pub fn is_published(&self, part: Part) -> bool {
+        matches!(self.locations.get(&part), Some(Location::Published(_)))
+    }
+
     /// Lets shapes stand in for networks that are not downloaded, and the longest prompt for any. Returns whether a
     /// network was missing.
     pub fn use_shapes_for_missing(&mut self) -> bool {

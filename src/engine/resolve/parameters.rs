@@ -36,6 +36,7 @@ impl Parameters {
             loras: request.loras.iter().map(|lora| AppliedLora { name: name(&lora.path), scale: lora.scale }).collect(),
             partial_lora: request.partial_lora && !request.loras.is_empty(),
             precision: (request.precision != Precision::Exact).then_some(request.precision),
+            fast: request.fast,
             step_cache: request.step_cache,
             dev_padding: None,
             vae_tile: None,

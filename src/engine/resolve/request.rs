@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::adapters::LoadedAdapters;
+use super::calibration::{calibrated_format, check_calibration};
 use super::image_inputs::{Decoded, ImageInputs};
 use super::networks::Networks;
 use super::settings::{Settings, step_cache_warning};
@@ -12,8 +13,8 @@ use crate::flux::models::adapter::Adapter;
 use crate::flux::models::catalogue::File;
 use crate::flux::models::inpaint::MaskedEdit;
 use crate::flux::models::pipeline::Sampling;
-use crate::flux::models::{Condition, Conditioning, demo};
-use crate::{Branches, ErrorKind, Parameters, Request, Result};
+use crate::flux::models::{Condition, Conditioning, Part, demo};
+use crate::{AttentionPath, Branches, ErrorKind, Parameters, Request, Result};
 
 /// A request that has passed every check that needs no device. Any executor can run it.
 pub struct ResolvedRequest {
@@ -34,7 +35,12 @@ pub struct ResolvedRequest {
 }
 
 impl ResolvedRequest {
-    pub fn new(model_cache: &ModelCache, request: &Request, model_files: &ModelFiles) -> Result<Self> {
+    pub fn new(
+        model_cache: &ModelCache,
+        request: &Request,
+        model_files: &ModelFiles,
+        attention: AttentionPath,
+    ) -> Result<Self> {
         let settings @ Settings { steps, guidance, batch, is_guided, .. } = Settings::new(request, model_files)?;
         let negative = is_guided.then(|| request.negative_prompt.as_deref().unwrap_or_default());
         let prompts = Vec::from_iter(negative.into_iter().chain([&*request.prompt]));
@@ -42,6 +48,8 @@ impl ResolvedRequest {
         let (kind, steps) = (model_files.model.kind, steps as usize);
         let images = ImageInputs::new(request, kind)?;
         let mut parameters = Parameters::new(request, model_files, settings, images);
+        parameters.attention = (attention == AttentionPath::Int8).then_some(attention);
+        check_calibration(request.precision, &parameters.model, calibrated_format(&model.transformer))?;
         let adapters = LoadedAdapters::get(model_cache, request, &mut model, &parameters.model)?;
         let Decoded { canvas: grid, conditions, paste_back } =
             images.decode(request, kind, settings.grid(), settings.usual_side, model.transformer.latent_channels())?;
@@ -74,6 +82,7 @@ impl ResolvedRequest {
             strength: images.source.map_or(1.0, |(_, strength)| strength),
             window: model_files.model.steps as usize,
             precision: request.precision,
+            has_int8_attention: attention == AttentionPath::Int8,
             step_cache: request.step_cache,
             branches: is_guided.then_some(Branches::Batched),
             ..Sampling::new(kind.spec(), grid, steps, guidance)
@@ -99,6 +108,11 @@ impl ResolvedRequest {
         model_files.embedders.clone().transpose()?;
         request.loras.iter().try_for_each(|lora| Adapter::open(&lora.path).map(drop))?;
         let (kind, missing) = (model_files.model.kind, model_files.missing());
+        if let Source::Tag(tag) = model_files.source
+            && model_files.is_published(Part::Transformer)
+        {
+            check_calibration(request.precision, &tag.to_string(), Some(tag.tier.format))?;
+        }
         if !missing.is_empty() {
             // Damage and an empty mask show only in the pixels. Four channels cover each cell of a token.
             ImageInputs::new(request, kind)?.decode(request, kind, settings.grid(), settings.usual_side, 4)?;
@@ -134,8 +148,8 @@ impl ResolvedRequest {
 
     /// Returns a key that is equal for jobs that run on the same weights.
     pub fn weights(&self) -> String {
-        let Parameters { model, replaced, precision, .. } = &self.parameters;
-        format!("{model} {replaced:?} {precision:?}")
+        let Parameters { model, replaced, precision, fast, .. } = &self.parameters;
+        format!("{model} {replaced:?} {precision:?} {fast}")
     }
 
     /// Returns a key that is equal for jobs that need the same memory.

@@ -28,7 +28,7 @@ pub const DEV: ModelSpec = ModelSpec {
         has_pooled_text: true,
         rope_axes: &[16, 56, 56],
         rope_theta: 10_000.0,
-        namings: &[&names::BFL, &names::DIFFUSERS_1, &names::DIFFSYNTH],
+        namings: &[&names::BFL, &names::DIFFUSERS_1, &names::DIFFSYNTH, &names::NUNCHAKU],
     },
     encoder: EncoderSpec { network: EncoderNetwork::T5, template: &T5, sizes: None },
     pooled_encoder: Some(EncoderSpec { network: EncoderNetwork::Clip, template: &CLIP, sizes: None }),

@@ -19,24 +19,20 @@ pub enum Identity {
     Unknown,
 }
 
-const OTHER_FORMAT: &str = "Use a GGUF, FP8 or BF16 file of the same model";
+const OTHER_FORMAT: &str = "Use a GGUF, NVFP4, INT8, FP8 or BF16 file of the same model";
 const OTHER_MODEL: &str = "Use a FLUX.1 or FLUX.2 text-to-image model; `fluxcore list` shows some";
 const BY_REFERENCE: &str = "To draw from a picture, give it to a FLUX.2 model as a reference";
 
 /// Parts of tensor names. The first match wins, so the more particular come first.
-const SIGNATURES: [(&[&str], Identity); 24] = {
+const SIGNATURES: [(&[&str], Identity); 21] = {
     use Identity::*;
     [
-        // Nunchaku calls its own low-rank branches `lora_down` and `lora_up`.
-        (&[".qweight"], Unsupported("a Nunchaku or other 4-bit integer checkpoint", OTHER_FORMAT)),
         (&["ip_adapter", "image_proj.", "_k_ip."], Unsupported("an IP-Adapter", BY_REFERENCE)),
         (&["pulid_"], Unsupported("a PuLID adapter", BY_REFERENCE)),
         (&["redux_up."], Unsupported("FLUX.1 Redux", BY_REFERENCE)),
         (&["positional_embedding_res"], Unsupported("Long-CLIP in its own layout", "Use its transformers file")),
         (&["lora_A", "lora_B", "lora_down", "lora_up", ".down.weight", "lokr_w1", "hada_w1"], Adapter),
-        (&["bitsandbytes__nf4"], Unsupported("a bitsandbytes NF4 checkpoint", OTHER_FORMAT)),
-        (&["bitsandbytes__", ".absmax", ".SCB"], Unsupported("a bitsandbytes checkpoint", OTHER_FORMAT)),
-        (&[".weight_scale_2"], Unsupported("an NVFP4 checkpoint", OTHER_FORMAT)),
+        (&[".SCB"], Unsupported("an 8-bit bitsandbytes checkpoint", OTHER_FORMAT)),
         (&["controlnet_", "input_hint_block."], Unsupported("a ControlNet", OTHER_MODEL)),
         (&["distilled_guidance_layer."], Unsupported("a Chroma model", OTHER_MODEL)),
         (&["token_refiner."], Unsupported("a Hunyuan model", OTHER_MODEL)),
@@ -85,15 +81,11 @@ impl Identity {
         }
         file.descend(wrappers(part));
         let has = |parts: &[&str]| file.listing().any(|(name, ..)| parts.iter().any(|part| name.contains(part)));
-        let has_bytes =
-            |of: &str, end: &str| file.listing().any(|(name, _, dtype)| dtype == Err(of) && name.ends_with(end));
         let guided = || has(&["guidance_in.", "guidance_embedder."]);
-        match SIGNATURES.iter().find(|(parts, _)| has(parts)).map_or(Self::Unknown, |(_, identity)| *identity) {
-            other @ (Self::Unsupported(..) | Self::Adapter) => other,
-            _ if has_bytes("I8", ".weight") => Self::Unsupported("an INT8 checkpoint", OTHER_FORMAT),
-            _ if has_bytes("U8", ".weight_scale") || has_bytes("F8_E8M0", ".weight_scale") => {
-                Self::Unsupported("an MXFP8 or MXFP4 checkpoint", OTHER_FORMAT)
-            }
+        // Nunchaku calls its own low-rank branches `lora_down` and `lora_up`.
+        let matches =
+            |(parts, identity): &&(&[&str], Self)| has(parts) && !(*identity == Self::Adapter && has(&[".qweight"]));
+        match SIGNATURES.iter().find(matches).map_or(Self::Unknown, |(_, identity)| *identity) {
             Self::Transformer(Kind::Klein) if guided() => Self::Transformer(Kind::Dev2),
             Self::Transformer(Kind::Schnell) => match conditioned_variant(file) {
                 Some(what) => Self::Unsupported(what, OTHER_MODEL),

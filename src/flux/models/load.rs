@@ -30,7 +30,10 @@ impl Pretrained {
         let name = file.path().file_name().unwrap_or_default().to_string_lossy();
         let described = ["diffusion_pytorch_model", "model.", "model-0"].iter().any(|start| name.starts_with(start));
         let config = (described && part.is_network()).then(|| Config::open(file.path().with_file_name("config.json")));
-        let mut config = config.transpose()?.unwrap_or_default();
+        // Nunchaku's single files carry diffusers' config in their metadata.
+        let carried = file.metadata("config").and_then(|json| json.as_str()).filter(|_| file.is_nunchaku());
+        let carried = carried.map(|json| Config::parse(file.path().into(), json));
+        let mut config = carried.or(config).transpose()?.unwrap_or_default();
         let is_of = |part| classes(part).1.iter().any(|class| config.json[classes(part).0] == *class);
         let networks = [Part::Transformer, Part::Vae, Part::T5, Part::Clip, Part::TextEncoder];
         if !is_of(part) && networks.into_iter().any(is_of) {
@@ -39,6 +42,9 @@ impl Pretrained {
         let (key, known) = classes(part);
         let fix = format!("Pass a file of one of those with {}", part.flag());
         config.require(key, known, &fix)?;
+        if file.listing().any(|(name, _, dtype)| dtype.is_err() && name.contains("weight")) {
+            config.require("quantization_config/quant_method", &["modelopt", "bitsandbytes", "nunchaku_lite"], &fix)?;
+        }
         // A model that also sees pictures describes its text part separately.
         if config.json["text_config"].is_object() {
             config.json = config.json["text_config"].take();

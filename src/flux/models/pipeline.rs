@@ -81,6 +81,7 @@ pub struct Sampling {
     /// How the two prompts are run, if there is classifier-free guidance.
     pub branches: Option<Branches>,
     pub precision: Precision,
+    pub has_int8_attention: bool,
     /// The threshold of the [`StepCache`], if there is to be one.
     pub step_cache: Option<f32>,
     /// The part of the image that is decoded at a time, if not all.
@@ -100,6 +101,7 @@ impl Sampling {
             guidance,
             branches: None,
             precision: Precision::Exact,
+            has_int8_attention: false,
             step_cache: None,
             tile: None,
         }
@@ -172,7 +174,7 @@ impl ImageGraph {
         sampling: Sampling,
         at_load: &AtLoad,
     ) -> Self {
-        let Sampling { spec, grid, guidance, branches, precision, tile, .. } = sampling;
+        let Sampling { spec, grid, guidance, branches, precision, has_int8_attention, tile, .. } = sampling;
         let mut graph = Graph::new(backend);
         let g = &mut graph;
         g.set_adapters(adapters.clone());
@@ -211,7 +213,13 @@ impl ImageGraph {
             Some(Branches::Sequential) => &[Prompts::Negative, Prompts::Positive],
         };
         g.convert_at_load(at_load.clone());
-        let input = StepInput { context: &context, modulations: modulations.current, latent: tokens, precision };
+        let input = StepInput {
+            context: &context,
+            modulations: modulations.current,
+            latent: tokens,
+            precision,
+            has_int8_attention,
+        };
         let (velocities, cache) = if sampling.step_cache.is_some() {
             let (velocities, cache) = transformer.forward_with_cache(g, input, passes);
             (velocities, Some(cache))

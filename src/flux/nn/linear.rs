@@ -48,7 +48,7 @@ impl LinearLayer {
     }
 
     pub fn bias(&self, g: &mut Graph) -> Option<View> {
-        self.bias.as_ref().map(|bias| g.vector(bias))
+        self.bias.as_ref().map(|bias| g.bias(bias, &self.weights))
     }
 
     pub fn apply(&self, g: &mut Graph, x: View, activation: Activation) -> View {

@@ -11,7 +11,7 @@ use crate::graph::weights::{Form, WeightEntry, WeightGroup};
 use crate::graph::{Placement, Plan};
 use crate::io::reader::Method;
 use crate::tensor::cuda::{Pinned, Stream};
-use crate::tensor::op::{Op, Quantise, Repack, Weight};
+use crate::tensor::op::{Op, Quantise, Repack, Scheme};
 use crate::tensor::{Address, Bindings, BufferId, Bytes, Device, HostTensor, Memory, Pages, View};
 
 pub struct WeightCache {
@@ -151,12 +151,12 @@ impl WeightCache {
         let views = stored.entries.iter().map(|(_, at, own)| (own.form, bind(scratch + *at as Address, own.tensor())));
         let (views, out) = (Vec::from_iter(views), bind(to, entry.tensor()));
         let view = |wanted| views.iter().find(|(form, _)| *form == wanted).map(|(_, view)| *view);
-        let weight = Weight { values: views[0].1, scales: view(Form::Scales) };
+        let weight = entry.source.parts().map(|part, _| view(Form::Stored(part)).expect("the group has every part"));
         let ops = match (entry.form, view(Form::Upcast)) {
             (Form::Upcast, _) => vec![Op::upcast(weight, out)],
-            _ if entry.is_repacked() => vec![Repack { weight, out }.into()],
-            (_, Some(x)) => vec![Op::upcast(weight, x), Quantise { x, out }.into()],
-            (_, None) => vec![Quantise { x: weight.values, out }.into()],
+            (Form::Repacked(_), _) => vec![Repack { weight, out }.into()],
+            (_, Some(x)) => vec![Op::upcast(weight, x), Quantise::new(x, Scheme::ROWS, out).into()],
+            (_, None) => vec![Quantise::new(weight.values, Scheme::ROWS, out).into()],
         };
         // SAFETY: the scratch and the group are separate allocations, and both outlive the wait below.
         unsafe { device.compile(&ops, &bindings) }?.run()?;

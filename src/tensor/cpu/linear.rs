@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
+use super::block_scaled::BlockScaled;
+use super::four_bit_gemm::four_bit_gemm;
 use super::gemm::{BAND, Rows, Sink, gemm};
 use super::math::{activate, add, multiply, normalise_rms};
 use super::memory::{Matrix, Operands};
 use super::simd::{Simd, Word};
 use super::weight::Decoder;
 use crate::tensor::View;
+use crate::tensor::blocks::{bf16_to_f32, f32_to_bf16};
 use crate::tensor::op::{Activation, Epilogue, HEAD_SIZE, Heads, Linear, Pairing, Weight};
 
 pub fn linear(simd: impl Simd, op: &Linear, at: &Operands) {
@@ -24,6 +27,11 @@ pub fn linear(simd: impl Simd, op: &Linear, at: &Operands) {
             Fused::Heads { bias: filled(heads.bias, 0.0), heads, gains, rope: at.matrix(heads.rope) }
         }
     };
+    let quantised = op.out_scales.map(|scales| BlockScaled::new(op.out, scales, at));
+    let output = Output { epilogue, out: at.matrix(op.out), quantised };
+    if op.x_scales.is_some() {
+        return four_bit_gemm(simd, op, at, &output);
+    }
     let gated = op.epilogue.operands() == 2;
     let stack = |weights: &mut dyn Iterator<Item = Weight>| Stack {
         parts: weights.map(|weight| (Decoder::new(weight, at), weight.rows())).collect(),
@@ -35,7 +43,7 @@ pub fn linear(simd: impl Simd, op: &Linear, at: &Operands) {
         Vec::from_iter([base].into_iter().chain(low_rank).map(|(x, weights)| (at.matrix(x), weights, x.depth())));
     let terms = Vec::from_iter(factors.iter().map(|(x, weights, depth)| (x, weights, *depth)));
     let weight_rows = if gated { cols.div_ceil(BAND / 2) * BAND } else { cols };
-    gemm(simd, [op.x.rows, weight_rows], &terms, &Output { epilogue, out: at.matrix(op.out) });
+    gemm(simd, [op.x.rows, weight_rows], &terms, &output);
 }
 
 /// The weights, as one list of rows. When gated, each band is half gates and half their values.
@@ -90,6 +98,7 @@ enum Fused<'a> {
 struct Output<'a> {
     epilogue: Fused<'a>,
     out: Matrix,
+    quantised: Option<BlockScaled>,
 }
 
 impl Sink for Output<'_> {
@@ -126,7 +135,9 @@ impl Sink for Output<'_> {
                 }
             }
         }
-        self.out.write(row, col, sums);
+        let Some(quantised) = &self.quantised else { return self.out.write(row, col, sums) };
+        sums.iter_mut().for_each(|x| *x = bf16_to_f32(f32_to_bf16(*x)));
+        quantised.write(row, col, sums);
     }
 }
 

@@ -101,6 +101,10 @@ impl Matrix {
         unsafe { slice::from_raw_parts(start, len) }
     }
 
+    pub fn row(&self, row: usize) -> &[u8] {
+        self.bytes(row, 0..self.view.cols)
+    }
+
     /// Returns the bytes of a quantised row's scale.
     pub fn trailer(&self, row: usize) -> Option<&[u8]> {
         self.dtype().has_trailer().then(|| self.bytes(row, self.view.depth()..self.view.depth() + size_of::<f32>()))
@@ -116,6 +120,14 @@ impl Matrix {
         let (start, len) = self.locate(row, first_col..first_col + values.len());
         // SAFETY: the range is inside an output, which is writable, and no other thread touches it.
         self.dtype().encode(values, unsafe { slice::from_raw_parts_mut(start, len) });
+    }
+
+    /// Writes bytes as they are, from an offset in a row.
+    #[inline(always)]
+    pub fn write_bytes(&self, row: usize, offset: usize, bytes: &[u8]) {
+        let (start, len) = Self { view: self.view.as_bytes(), ..*self }.locate(row, offset..offset + bytes.len());
+        // SAFETY: as in `write`.
+        unsafe { slice::from_raw_parts_mut(start, len) }.copy_from_slice(bytes);
     }
 
     /// Writes every row, in parallel, with what `fill(row, values)` computes. Pass it with `#[inline(always)]`.

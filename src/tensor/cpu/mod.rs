@@ -4,7 +4,9 @@
 //! have. No sum depends on how work is divided, so the number of threads does not change a result.
 
 mod attention;
+mod block_scaled;
 mod conv;
+mod four_bit_gemm;
 mod gemm;
 mod int8_attention;
 mod linear;
@@ -22,7 +24,7 @@ mod x86;
 pub use self::conv::measured_tiles;
 use self::memory::{Allocation, Operands};
 use self::simd::{Portable, Simd};
-use super::op::Op;
+use super::op::{Epilogue, Linear, Op, Projection};
 use super::{Bindings, ByteSize, Device, Executable, Memory, Pages};
 use crate::Result;
 
@@ -130,7 +132,12 @@ impl OpList {
                 Op::GroupNorm(op) => norm::group_norm(simd, op, at),
                 Op::Convert(op) => pointwise::convert(simd, op, at),
                 Op::Dequantise(op) => weight::dequantise(simd, op, at),
-                Op::Quantise(op) => quantise::quantise(simd, op, at),
+                Op::Quantise(op) => {
+                    quantise::quantise(simd, op, at);
+                    if let Some(Projection { down, out }) = op.projection {
+                        linear::linear(simd, &Linear::new(op.x, [down], Epilogue::NONE, out), at);
+                    }
+                }
                 Op::Repack(op) => quantise::repack(simd, op, at),
                 Op::Patch(op) => weight::patch(simd, op, at),
                 Op::RopeTable(op) => pointwise::rope_table(simd, op, at),

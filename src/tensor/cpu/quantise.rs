@@ -1,7 +1,11 @@
-//! Quantises the rows of 8-bit GEMMs, with exactly the arithmetic of the kernels.
+//! Quantises the rows of 8- and 4-bit GEMMs, with exactly the arithmetic of the kernels.
 
+use rayon::prelude::*;
+
+use super::block_scaled::BlockScaled;
 use super::memory::Operands;
 use super::simd::Simd;
+use crate::tensor::low_bit::regular_hadamard;
 use crate::tensor::op::{Quantise, Repack};
 use crate::tensor::{DType, View};
 
@@ -19,6 +23,16 @@ pub fn quantise(simd: impl Simd, op: &Quantise, at: &Operands) {
 /// Quantises the BF16 values that `fill(row, values)` computes.
 #[inline(always)]
 pub fn quantise_rows(simd: impl Simd, op: &Quantise, at: &Operands, fill: impl Fn(usize, &mut [f32]) + Sync) {
+    if let Some(scales) = op.scheme.blocks() {
+        let (out, columns) = (BlockScaled::new(op.out, scales, at), op.columns.map(|columns| at.vector(columns)));
+        return (0..op.x.rows).into_par_iter().for_each(|row| {
+            let mut values = vec![0.0; op.x.cols];
+            fill(row, &mut values);
+            values.iter_mut().filter(|_| op.shift != 0.0).for_each(|x| *x += op.shift);
+            values.iter_mut().zip(columns.iter().flatten()).for_each(|(x, factor)| *x *= factor);
+            out.write(row, 0, &values);
+        });
+    }
     write_scaled(
         simd,
         op.out,
@@ -58,11 +72,19 @@ fn write_scaled(simd: impl Simd, out: View, at: &Operands, fill: impl Fn(usize, 
 }
 
 #[inline(always)]
-fn to_int8(op: &Quantise, values: &mut [f32]) -> f32 {
-    for span in (0..op.block().ilog2()).map(|stage| 1 << stage) {
+fn sylvester_hadamard(values: &mut [f32], block: usize) {
+    for span in (0..block.ilog2()).map(|stage| 1 << stage) {
         for (low, high) in values.chunks_exact_mut(2 * span).map(|pairs| pairs.split_at_mut(span)) {
             low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
         }
+    }
+}
+
+#[inline(always)]
+fn to_int8(op: &Quantise, values: &mut [f32]) -> f32 {
+    match op.convrot_group() {
+        Some(group) => regular_hadamard(values, group),
+        None => sylvester_hadamard(values, op.block()),
     }
     let amax = values.iter().fold(0f32, |amax, x| amax.max(if x.is_nan() { f32::INFINITY } else { x.abs() }));
     let factor = if amax > 1e-30 { amax.recip() * 127.0 } else { 0.0 };

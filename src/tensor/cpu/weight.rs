@@ -6,6 +6,7 @@ use super::gemm::Rows;
 use super::memory::{Matrix, Operands};
 use super::simd::{SLICE, Simd, Word, decode};
 use crate::tensor::DType;
+use crate::tensor::low_bit::BAND_ROWS;
 use crate::tensor::op::{Dequantise, Patch, Weight};
 
 pub struct Decoder {
@@ -17,7 +18,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(Weight { values, scales }: Weight, at: &Operands) -> Self {
+    pub fn new(Weight { values, scales, .. }: Weight, at: &Operands) -> Self {
         let scales = Vec::from_iter(scales.iter().flat_map(|view| (0..view.rows).map(|run| at.vector(view.row(run)))));
         Self { values: at.matrix(values), run: values.cols / scales.len().max(1), scales }
     }
@@ -61,6 +62,13 @@ impl Rows for Decoder {
 }
 
 pub fn dequantise(simd: impl Simd, op: &Dequantise, at: &Operands) {
+    if op.weight.values.dtype.is_low_bit() {
+        let decoder = op.weight.row_decoder(op.weight.values.dtype, |&vector| at.vector(vector));
+        let Weight { values: codes, blocks, .. } = op.weight.map(|_, &view| at.matrix(view));
+        return at.matrix(op.out).write_rows(simd, |row, values| {
+            decoder.decode(row, codes.row(row), blocks.as_ref().map(|blocks| blocks.row(row / BAND_ROWS)), values);
+        });
+    }
     let weight = Decoder::new(op.weight, at);
     at.matrix(op.out).write_rows(simd, |row, values| weight.read(simd, row, 0, values));
 }

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Choice, GpuSpec, Instruction, KernelGroup, Native, Tiling, Tuning};
+use super::native::portable_module;
+use super::{Choice, GpuSpec, Instruction, KernelGroup, Native, Target, Tiling, Tuning};
+use crate::base::message::{Setting, message};
 use crate::tensor::op::{Attention, Conv, ConvKind, HEAD_SIZE, Linear, Precision};
+use crate::{Error, Result};
 
 /// Where MMAs run at full rate, fused dequantisation slows each by about a third. A separate dequantisation takes
 /// the same time for any number of rows, and costs less from about here on.
@@ -60,10 +63,10 @@ impl Dispatcher {
     pub fn native_linear(&self, layer: &Linear, rows: usize) -> Option<Instruction> {
         let inner = &layer.weights[..layer.weights.len() - 1];
         let has_whole_boxes = layer.epilogue.operands() > 1 || inner.iter().all(|part| part.rows().is_multiple_of(64));
-        // These cards have no other kernel for FP8.
-        let is_wanted =
-            rows > MOST_PLAIN_ROWS || layer.precision == Precision::Fp8 || self.tiling.is_some_and(Tiling::is_native);
-        self.native.get(KernelGroup::of(layer.precision)).filter(|_| has_whole_boxes && is_wanted)
+        // These cards have no other kernel for FP8 or FP4.
+        let is_only_native = matches!(layer.precision, Precision::Fp8 | Precision::Fp4);
+        let is_wanted = rows > MOST_PLAIN_ROWS || is_only_native || self.tiling.is_some_and(Tiling::is_native);
+        self.native.get(KernelGroup::of(layer.precision)?).filter(|_| has_whole_boxes && is_wanted)
     }
 
     pub(super) fn native_conv(&self, op: &Conv) -> Option<Instruction> {
@@ -76,15 +79,46 @@ impl Dispatcher {
         self.native.get(KernelGroup::Attention).filter(|_| op.head_size == HEAD_SIZE && !op.causal)
     }
 
+    /// Whether the kernels that may run include GEMMs of this precision. A file for FP4 may also have layers in FP8.
+    pub fn has_gemms(&self, precision: Precision) -> bool {
+        let is_native = KernelGroup::of(precision).is_some_and(|group| self.native.get(group).is_some());
+        (is_native || self.spec.capability.arch(portable_module(precision)).is_some())
+            && (precision != Precision::Fp4 || self.has_gemms(Precision::Fp8))
+    }
+
+    /// Refuses a precision that `card`, which this dispatches for, has no kernels for.
+    pub fn check_precision(&self, precision: Precision, card: &str) -> Result<()> {
+        if self.has_gemms(precision) {
+            return Ok(());
+        }
+        let has_kernels =
+            |capability: &Target| Self::new(GpuSpec { capability: *capability, ..self.spec }).has_gemms(precision);
+        let (capability, format) = (self.spec.capability, precision.to_string().to_uppercase());
+        let cause = match self.spec.native().filter(|_| has_kernels(&capability)) {
+            Some(instruction) => {
+                format!("where {format} needs the {} kernels, which are not in use", instruction.name())
+            }
+            None => {
+                let others = Vec::from_iter(Target::all().filter(has_kernels).map(|other| other.to_string()));
+                format!("and the {format} kernels run only on {}", others.join(", "))
+            }
+        };
+        Err(Error::request(message!(
+            "{0} {precision}: {card} is {capability}, {cause}. Use {0} int8",
+            Setting::PRECISION
+        )))
+    }
+
     /// Returns the MMA instruction of each kind of work in a render, on a card that has a choice.
-    pub fn instructions(&self, precision: Precision) -> BTreeMap<&'static str, &'static str> {
+    pub fn instructions(&self, precision: Precision, has_int8_attention: bool) -> BTreeMap<&'static str, &'static str> {
         const PLAIN: &str = "mma.sync";
         if self.spec.native().is_none() {
             return BTreeMap::new();
         }
         let conv = (self.paths.conv == ConvPath::Tiled).then_some(KernelGroup::Conv);
-        let attention = (self.paths.attention == AttentionPath::Flash).then_some(KernelGroup::Attention);
-        let groups = [KernelGroup::Bf16, KernelGroup::of(precision)].into_iter().chain(conv).chain(attention);
+        let flash = (self.paths.attention != AttentionPath::Math).then_some(KernelGroup::Attention);
+        let attention = if has_int8_attention { Some(KernelGroup::Int8Attention) } else { flash };
+        let groups = [KernelGroup::Bf16].into_iter().chain(KernelGroup::of(precision)).chain(conv).chain(attention);
         let named = groups.map(|group| (group.name(), self.native.get(group).map_or(PLAIN, Instruction::name)));
         named.chain((self.paths.qmatmul == Some(true)).then_some(("packed", PLAIN))).collect()
     }
@@ -111,6 +145,8 @@ pub enum AttentionPath {
     Flash,
     /// A GEMM, a softmax and a GEMM for each head. It is slow.
     Math,
+    /// The transformer's attention in 8 bits, which changes the picture a little. It also applies to the CPU.
+    Int8,
 }
 
 /// How a GPU computes convolutions. The paths round differently, so the image records one that is not the default.

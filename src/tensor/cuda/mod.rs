@@ -26,7 +26,6 @@ use self::driver::{Allocation, Card, Context, Module};
 use self::stream_order::Step;
 use super::op::{Op, Precision};
 use super::{Bindings, ByteSize, Device, Executable, Memory};
-use crate::base::message::{Setting, message};
 use crate::{Error, Result};
 pub use compiler::CompilerOptions;
 pub use dispatcher::{AttentionPath, ConvPath, Dispatcher, Paths};
@@ -242,18 +241,7 @@ impl Device for Cuda {
     }
 
     fn check_precision(&self, precision: Precision) -> Result<()> {
-        let is_native = self.dispatcher.native.get(KernelGroup::Fp8).is_some();
-        if precision != Precision::Fp8 || is_native || self.capability().arch("gemm_fp8.cu").is_some() {
-            return Ok(());
-        }
-        let has_fp8 = |&card: &Target| card.arch("gemm_fp8.cu").is_some() || Instruction::of(card).is_some();
-        let others = Vec::from_iter(Target::all().filter(has_fp8).map(|card| card.to_string())).join(", ");
-        let cause = match self.dispatcher.spec.native() {
-            Some(instruction) => format!("where FP8 needs the {} kernels, which are not in use", instruction.name()),
-            None => format!("and the FP8 kernels run only on {others}"),
-        };
-        let (name, capability) = (&self.name, self.capability());
-        Err(Error::request(message!("{0} fp8: {name} is {capability}, {cause}. Use {0} int8", Setting::PRECISION)))
+        self.dispatcher.check_precision(precision, &self.name)
     }
 
     fn free_memory(&self) -> Result<Option<ByteSize>> {

@@ -34,11 +34,23 @@ impl Instruction {
         match (self, group) {
             (Self::Wgmma, KernelGroup::Attention) => "attention_sm90.cu",
             (_, KernelGroup::Int8Attention) => "attention_int8_sm90.cu",
+            (_, KernelGroup::Fp4) => "gemm_sm100_fp4.cu",
             (Self::Wgmma, _) => "gemm_sm90.cu",
             (Self::Tcgen05, KernelGroup::Attention) => "attention_sm100.cu",
             (Self::Tcgen05, KernelGroup::Int8) => "gemm_sm100_int8.cu",
             (Self::Tcgen05, _) => "gemm_sm100.cu",
         }
+    }
+}
+
+/// Returns the module with the `mma.sync` GEMMs of a precision.
+pub(super) fn portable_module(precision: Precision) -> &'static str {
+    match precision {
+        Precision::Exact => "gemm.cu",
+        Precision::Int8 => "gemm_int8.cu",
+        Precision::Fp8 => "gemm_fp8.cu",
+        Precision::Fp4 => "gemm_fp4.cu",
+        Precision::Int4 => "gemm_int4.cu",
     }
 }
 
@@ -54,22 +66,26 @@ pub enum KernelGroup {
     Attention,
     #[serde(rename = "int8-attention")]
     Int8Attention,
+    Fp4,
 }
 
 impl KernelGroup {
-    pub const ALL: [Self; 6] = [Self::Bf16, Self::Int8, Self::Fp8, Self::Conv, Self::Attention, Self::Int8Attention];
+    pub const ALL: [Self; 7] =
+        [Self::Bf16, Self::Int8, Self::Fp8, Self::Conv, Self::Attention, Self::Int8Attention, Self::Fp4];
 
-    /// Returns the group of the linear layers that have this precision.
-    pub fn of(precision: Precision) -> Self {
+    /// Returns the group of the linear layers that have this precision. No card has a native INT4 MMA.
+    pub fn of(precision: Precision) -> Option<Self> {
         match precision {
-            Precision::Exact => Self::Bf16,
-            Precision::Int8 => Self::Int8,
-            Precision::Fp8 => Self::Fp8,
+            Precision::Exact => Some(Self::Bf16),
+            Precision::Int8 => Some(Self::Int8),
+            Precision::Fp8 => Some(Self::Fp8),
+            Precision::Fp4 => Some(Self::Fp4),
+            Precision::Int4 => None,
         }
     }
 
     pub fn name(self) -> &'static str {
-        ["bf16", "int8", "fp8", "conv", "attention", "int8-attention"][self as usize]
+        ["bf16", "int8", "fp8", "conv", "attention", "int8-attention", "fp4"][self as usize]
     }
 }
 

@@ -31,6 +31,9 @@ impl Tiling {
     pub const LINEAR: [Self; 4] = [Self::SQUARE, Self::TALL, Self::HALF, Self::SHORT];
     pub const NATIVE: [Self; 2] = [Self::native(128), Self::native(256)];
 
+    /// The one tiling of the 4-bit `mma.sync` kernels. Each of its stages also has 4 KiB of scales.
+    pub const BLOCK_SCALED: Self = Self { shared_bytes: 3 * (28 << 10), ..Self::TALL };
+
     const fn native(cols: usize) -> Self {
         Self { rows: 128, cols, shared_bytes: native::SHARED_BYTES as usize, threads: native::THREADS, cluster: 2 }
     }
@@ -53,6 +56,7 @@ impl Tiling {
         let k_block = format.block().0.max(64);
         let is_taken = format.is_packed()
             && !format.is_table_coded()
+            && !format.is_low_bit()
             && layer.precision.quantised().is_none()
             && layer.x.cols.is_multiple_of(k_block)
             && layer.weight_rows().is_multiple_of(128)
@@ -68,6 +72,9 @@ impl Tiling {
 
     /// Returns the tilings that have a kernel for a layer whose weights need no decoding.
     pub fn candidates(layer: &Linear) -> &'static [Self] {
+        if layer.precision.is_four_bit() {
+            return &[Self::BLOCK_SCALED];
+        }
         let is_bf16 = [layer.x.dtype, layer.out.dtype] == [DType::BF16; 2];
         &Self::LINEAR[..match layer.epilogue {
             Epilogue::Residual { .. } if is_bf16 => 4,

@@ -3,6 +3,7 @@
 //! Loaders refuse any file that would break one, so a failure here is a fault in a model's description.
 
 use crate::tensor::DType::{self, BF16, F16, F32, U8};
+use crate::tensor::low_bit;
 use crate::tensor::op::*;
 
 impl Op {
@@ -61,13 +62,10 @@ impl Op {
                 assert!(op.weight.values.dtype.is_packed() && op.out.is_dense() && op.out.cols.is_multiple_of(8));
                 expect([op.out], BF16, op.weight.values.shape());
             }
-            Self::Quantise(op) => {
-                assert!(op.x.dtype == BF16 && Quantise::takes(op.x.cols) && op.out.dtype.has_trailer());
-                assert_eq!((op.out.rows, op.out.depth()), op.x.shape());
-            }
+            Self::Quantise(op) => quantise(op),
             Self::Repack(Repack { weight: from @ Weight { values, .. }, out }) => {
                 weight(from);
-                assert!(Repack::takes(values.dtype, from.runs(), out.dtype) && Quantise::takes(values.cols));
+                assert!(Repack::takes(*from, out.dtype) && Quantise::takes(values.cols));
                 assert_eq!((out.rows, out.depth()), values.shape());
             }
             Self::Patch(op) => {
@@ -112,10 +110,48 @@ fn expect(views: impl IntoIterator<Item = View>, dtype: DType, shape: (usize, us
     }
 }
 
-fn weight(&Weight { values, scales }: &Weight) {
-    if let Some(scales) = scales {
+fn weight(&Weight { values, scales, blocks, columns, levels, rotation, .. }: &Weight) {
+    if values.dtype.is_low_bit() {
+        assert!(values.is_dense() && [values.rows, values.cols].iter().all(|n| n.is_multiple_of(low_bit::ALIGNMENT)));
+        assert!(rotation.is_none_or(|group| is_convrot_group(group, values.cols)));
+        assert_eq!(levels.is_some(), values.dtype == DType::NF4);
+        assert!(blocks.is_some() || matches!(values.dtype, DType::INT4 | DType::INT8));
+        expect(blocks, F32, low_bit::scales_shape(values.dtype, values.rows, values.cols));
+        expect(scales, F32, (1, values.rows));
+        expect(columns, F32, (1, values.cols));
+        expect(levels, F32, (1, 16));
+    } else if let Some(scales) = scales {
         assert!(values.dtype.is_fp8() && values.cols.is_multiple_of(8 * scales.rows));
         expect([scales], F32, (scales.rows, values.rows));
+    }
+}
+
+fn is_convrot_group(group: usize, cols: usize) -> bool {
+    [1, 4, 16, 64, 256].contains(&group) && cols.is_multiple_of(group)
+}
+
+fn block_scaled(codes: View, scales: BlockScales) {
+    assert!(matches!(codes.dtype, DType::NVFP4 | DType::INT4 | DType::UINT4));
+    assert!(codes.cols.is_multiple_of(low_bit::ALIGNMENT));
+    assert!(codes.dtype == DType::NVFP4 || scales.outer == OuterScale::Fixed(1.0));
+    expect([scales.blocks], F32, low_bit::scales_shape(codes.dtype, codes.rows, codes.cols));
+    expect(scales.per_row(), F32, (1, codes.rows));
+}
+
+fn quantise(op: &Quantise) {
+    assert!(op.x.dtype == BF16 && Quantise::takes(op.x.cols));
+    assert_eq!((op.out.rows, op.out.depth()), op.x.shape());
+    assert!(op.shift == 0.0 || op.out.dtype == DType::UINT4);
+    let Scheme::Blocks(scales) = op.scheme else {
+        assert!(op.convrot_group().is_none_or(|group| is_convrot_group(group, op.x.cols)));
+        return assert!(op.out.dtype.has_trailer() && op.columns.is_none() && op.projection.is_none());
+    };
+    block_scaled(op.out, scales);
+    expect(op.columns, F32, (1, op.x.cols));
+    if let Some(Projection { down, out }) = op.projection {
+        assert!(scales.per_row().is_none() && down.rows.is_multiple_of(8));
+        expect([down], BF16, (out.cols, op.x.cols));
+        expect([out], BF16, (op.x.rows, down.rows));
     }
 }
 
@@ -125,19 +161,29 @@ fn linear(op: &Linear) {
     assert!((1..=3).contains(&op.weights.len()));
     assert!(op.weights.iter().all(|weight| weight.values.depth() == op.x.depth()));
     assert_eq!(op.weight_rows(), cols * op.epilogue.operands());
-    let is_quantised = op.precision.quantised() == Some(op.x.dtype);
+    let is_quantised = op.precision.quantised() == Some(op.x.dtype) || op.x_scales.is_some();
     expect([op.x], if is_quantised { op.x.dtype } else { BF16 }, (rows, op.x.cols));
-    assert!(!is_quantised || op.out.dtype == BF16);
+    assert!(!is_quantised || op.out.dtype != F32);
+    op.x_scales.into_iter().for_each(|scales| block_scaled(op.x, scales));
+    let is_in_format =
+        |weight: &Weight| op.precision.quantised() == Some(weight.values.dtype) && weight.blocks.is_some();
+    assert!(!op.precision.is_four_bit() || op.weights.iter().all(is_in_format));
     let is_headed = matches!(op.epilogue, Epilogue::Heads(Heads { pairing: Pairing::Adjacent, .. }));
     let has_whole_heads = is_headed && op.weights.iter().all(|weight| weight.rows().is_multiple_of(HEAD_SIZE));
     let is_lone = !matches!(op.epilogue, Epilogue::Heads(_)) && op.weights.len() == op.epilogue.operands();
-    assert!(!is_quantised || has_whole_heads || is_lone, "no 8-bit kernel takes this stack");
+    assert!(!is_quantised || has_whole_heads || is_lone, "no quantised kernel takes this stack");
     if let Some(LowRank { x, up }) = &op.low_rank {
+        expect(op.down, BF16, (x.cols, op.x.cols));
         assert_eq!(up.len(), op.epilogue.operands());
         expect([*x], BF16, (rows, x.cols));
         expect(up.iter().copied(), BF16, (cols, x.cols));
     }
-    assert!(op.out.dtype == BF16 || op.out.dtype == F32 && matches!(op.epilogue, Epilogue::Plain { .. }));
+    if let Some(scales) = op.out_scales {
+        block_scaled(op.out, scales);
+        assert!(op.can_quantise_output() && op.out.dtype == DType::NVFP4 && scales.per_row().is_none());
+    } else {
+        assert!(op.out.dtype == BF16 || op.out.dtype == F32 && matches!(op.epilogue, Epilogue::Plain { .. }));
+    }
     match op.epilogue {
         Epilogue::Plain { bias, .. } => expect(bias, F32, (1, cols)),
         Epilogue::Gated(_) => assert!(op.weights.iter().all(|weight| weight.rows() == cols)),

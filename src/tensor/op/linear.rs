@@ -2,22 +2,28 @@
 
 use std::ops::Range;
 
-use super::{Precision, Weight};
+use super::{BlockScales, Precision, Weight};
 use crate::tensor::View;
 
 /// `out = epilogue(x W^T)`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Linear {
     pub x: View,
+    /// The scales of `x`, once it is in 4 bits.
+    pub x_scales: Option<BlockScales>,
     /// One to three matrices that, stacked by rows, make `W`. They may differ in format.
     pub weights: Vec<Weight>,
     pub low_rank: Option<LowRank>,
-    /// In 8 bits, a graph puts a [`Quantise`](super::Quantise) in front of `x` and of each weight, unless it is
-    /// quantised already.
+    /// If this is given, a graph adds the operation that computes the low-rank input, `x down^T`.
+    pub down: Option<View>,
+    /// A graph puts a [`Quantise`](super::Quantise) in front of `x` and of each weight that is not yet in this
+    /// precision. In 4 bits the weights always are.
     pub precision: Precision,
     pub epilogue: Epilogue,
     /// The output, which is BF16, or with [`Epilogue::Plain`] may be FP32.
     pub out: View,
+    /// With these, a plain or gated NVFP4 layer writes what [`Quantise`](super::Quantise) would make of its output.
+    pub out_scales: Option<BlockScales>,
 }
 
 /// LoRAs as an extension of K: `x up^T` is added to the GEMM's accumulators before the epilogue. All of it is BF16.
@@ -46,6 +52,24 @@ impl Epilogue {
 
     pub fn added_to(stream: View) -> Self {
         Self::Residual { bias: None, gate: None, stream }
+    }
+
+    /// Returns the epilogue of some columns of the output. They must not split a head.
+    pub fn slice_cols(self, cols: Range<usize>) -> Self {
+        let narrow = |view: View| view.slice_cols(cols.clone());
+        match self {
+            Self::Plain { bias, activation } => Self::Plain { bias: bias.map(narrow), activation },
+            Self::Gated(activation) => Self::Gated(activation),
+            Self::Residual { bias, gate, stream } => {
+                Self::Residual { bias: bias.map(narrow), gate: gate.map(narrow), stream: narrow(stream) }
+            }
+            Self::Heads(heads) => Self::Heads(Heads {
+                bias: heads.bias.map(narrow),
+                queries_end: heads.queries_end.clamp(cols.start, cols.end) - cols.start,
+                keys_end: heads.keys_end.clamp(cols.start, cols.end) - cols.start,
+                ..heads
+            }),
+        }
     }
 
     /// Returns how many rows of `W` each column of the output takes.
@@ -80,11 +104,17 @@ pub enum Pairing {
 impl Linear {
     pub fn new(x: View, weights: impl IntoIterator<Item: Into<Weight>>, epilogue: Epilogue, out: View) -> Self {
         let weights = weights.into_iter().map(Into::into).collect();
-        Self { x, weights, low_rank: None, precision: Precision::Exact, epilogue, out }
+        let precision = Precision::Exact;
+        Self { x, x_scales: None, weights, low_rank: None, down: None, precision, epilogue, out, out_scales: None }
     }
 
     pub fn lora_rank(&self) -> usize {
         self.low_rank.as_ref().map_or(0, |low| low.x.cols)
+    }
+
+    /// Whether its kernel has an epilogue that writes NVFP4.
+    pub fn can_quantise_output(&self) -> bool {
+        self.precision == Precision::Fp4 && matches!(self.epilogue, Epilogue::Plain { .. } | Epilogue::Gated(_))
     }
 
     pub fn weight_rows(&self) -> usize {
@@ -93,25 +123,17 @@ impl Linear {
 
     /// Returns the same layer, computing only `cols` of the output. They must not split a head.
     pub fn slice_cols(&self, cols: Range<usize>) -> Self {
-        let narrow = |view: View| view.slice_cols(cols.clone());
-        let epilogue = match self.epilogue {
-            Epilogue::Plain { bias, activation } => Epilogue::Plain { bias: bias.map(narrow), activation },
-            Epilogue::Gated(activation) => Epilogue::Gated(activation),
-            Epilogue::Residual { bias, gate, stream } => {
-                Epilogue::Residual { bias: bias.map(narrow), gate: gate.map(narrow), stream: narrow(stream) }
-            }
-            Epilogue::Heads(heads) => Epilogue::Heads(Heads {
-                bias: heads.bias.map(narrow),
-                queries_end: heads.queries_end.clamp(cols.start, cols.end) - cols.start,
-                keys_end: heads.keys_end.clamp(cols.start, cols.end) - cols.start,
-                ..heads
-            }),
-        };
         let starts = (0..self.epilogue.operands()).map(|operand| operand * self.out.cols);
         let weights = starts.flat_map(|start| self.weight_slices(start + cols.start..start + cols.end)).collect();
         let rows = |up: &View| up.slice_rows(cols.clone());
         let low_rank = self.low_rank.as_ref().map(|low| LowRank { x: low.x, up: low.up.iter().map(rows).collect() });
-        Self { weights, low_rank, epilogue, out: narrow(self.out), ..*self }
+        Self {
+            weights,
+            low_rank,
+            epilogue: self.epilogue.slice_cols(cols.clone()),
+            out: self.out.slice_cols(cols),
+            ..*self
+        }
     }
 
     /// Returns the parts of the weights that make up `rows` of `W`.
@@ -133,8 +155,9 @@ impl Linear {
             Epilogue::Heads(h) => vec![h.bias, h.gains.map(|g| g[0]), h.gains.map(|g| g[1]), Some(h.rope)],
         };
         let weights = self.weights.iter().flat_map(|weight| weight.views());
-        let low_rank = self.low_rank.iter().flat_map(|low| low.up.iter().copied().chain([low.x]));
-        [self.x].into_iter().chain(weights).chain(low_rank).chain(fused.into_iter().flatten()).collect()
+        let low_rank = self.low_rank.iter().flat_map(|low| low.up.iter().copied().chain([low.x]).chain(self.down));
+        let scales = [self.x_scales, self.out_scales].into_iter().flatten().flat_map(BlockScales::views);
+        [self.x].into_iter().chain(scales).chain(weights).chain(low_rank).chain(fused.into_iter().flatten()).collect()
     }
 }
 

@@ -15,8 +15,8 @@ pub use attention::{Attention, HEAD_SIZE, NARROW_HEAD_SIZE, Softmax};
 pub use image::{Conv, ConvKind, GroupNorm, MAX_GROUP_NORM_COLS, Moments, Tiles};
 pub use int8_attention::{Int8Attention, QuantiseHeads};
 pub use linear::{Activation, Epilogue, Heads, Linear, LowRank, Pairing};
-pub use quantise::{Precision, Quantise, Repack};
-pub use weight::Weight;
+pub use quantise::{BlockScales, OuterScale, Precision, Projection, Quantise, Repack, Scheme};
+pub use weight::{Calibration, Weight, WeightPart};
 
 use super::View;
 
@@ -65,14 +65,19 @@ pub struct RowNorm {
     pub x: View,
     pub kind: NormKind,
     pub epsilon: f32,
-    /// The BF16 output. A [`NormKind::Modulated`] norm may instead write what [`Quantise`] would make of it.
+    /// With this, a [`NormKind::Modulated`] norm writes what [`Quantise`] would make of its BF16 output.
+    pub scheme: Option<Scheme>,
     pub out: View,
 }
 
 impl RowNorm {
-    /// Returns the quantisation that is fused after the norm, if it writes 8 bits.
+    pub fn new(x: View, kind: NormKind, epsilon: f32, out: View) -> Self {
+        Self { x, kind, epsilon, scheme: None, out }
+    }
+
+    /// Returns the quantisation that is fused after the norm, if any.
     pub fn quantisation(&self) -> Option<Quantise> {
-        self.out.dtype.has_trailer().then_some(Quantise { x: self.x, out: self.out })
+        self.scheme.map(|scheme| Quantise::new(self.x, scheme, self.out))
     }
 }
 
@@ -234,6 +239,10 @@ impl Op {
         }
     }
 
+    pub fn parts_mut(&mut self) -> &mut [Self] {
+        if let Self::Pair(pair) = self { &mut pair[..] } else { std::slice::from_mut(self) }
+    }
+
     /// Returns every view that the operation reads or writes.
     pub fn views(&self) -> Vec<View> {
         let mut views = match self {
@@ -244,11 +253,14 @@ impl Op {
             Self::Int8Attention(op) => op.operands(),
             Self::Softmax(op) => [op.scores].into_iter().chain(op.bias.map(|bias| bias.0)).chain(op.rest).collect(),
             Self::RowNorm(op) => match op.kind {
-                NormKind::Modulated { shift, scale } => vec![op.x, shift, scale],
+                NormKind::Modulated { shift, scale } => {
+                    [op.x, shift, scale].into_iter().chain(op.scheme.into_iter().flat_map(Scheme::views)).collect()
+                }
                 NormKind::Rms { gain } => vec![op.x, gain],
             },
             Self::GroupNorm(op) => vec![op.x, op.gain, op.bias, op.moments.values, op.workspace],
-            Self::Convert(Convert { x, .. }) | Self::Quantise(Quantise { x, .. }) => vec![*x],
+            Self::Convert(op) => vec![op.x],
+            Self::Quantise(op) => op.operands(),
             Self::Dequantise(op) => op.weight.views().collect(),
             Self::Repack(op) => op.weight.views().collect(),
             Self::Patch(op) => [op.x, op.outer, op.inner].into_iter().chain(op.gain).collect(),

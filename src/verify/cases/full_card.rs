@@ -4,7 +4,7 @@
 use super::linear::{gated, heads, paired, plain, residual};
 use super::table::Table;
 use super::{attention, image};
-use crate::tensor::DType::{self, BF16, Q8_0};
+use crate::tensor::DType::{self, BF16, INT4, NVFP4, Q8_0};
 use crate::tensor::View;
 use crate::tensor::cuda::KernelGroup;
 use crate::tensor::op::Activation::{GeluTanh, Silu};
@@ -35,14 +35,16 @@ pub fn full_card_cases(multiprocessors: usize, effort: Effort) -> Vec<Case> {
         [("BF16", Precision::Exact, BF16), ("INT8", Precision::Int8, BF16), ("FP8", Precision::Fp8, BF16)].into_iter();
     let packed = (("Q8_0", Precision::Exact, Q8_0), (layers[0].0, false, layers[0].2));
 
+    let four_bit = [("FP4", Precision::Fp4, NVFP4), ("INT4", Precision::Int4, INT4)].into_iter();
+    let four_bit = four_bit.flat_map(|format| [layers[0], layers[1]].map(|layer| (format, layer)));
     let mut t = Table::default();
-    let combinations = formats.flat_map(|format| layers.map(|layer| (format, layer))).chain([packed]);
+    let combinations = formats.flat_map(|format| layers.map(|layer| (format, layer))).chain([packed]).chain(four_bit);
     for ((format_name, precision, format), (name, required_for, layer)) in combinations {
         // A gate multiplies what FP8's sums drop by a value of any size, and among millions of those one is too large.
         if (precision, name) == (Precision::Fp8, "gated") {
             continue;
         }
-        let required_for = required_for.then_some(KernelGroup::of(precision));
+        let required_for = KernelGroup::of(precision).filter(|_| required_for);
         t.add(Kind::FullCard { required_for }, &format!("full card: {format_name}, {name}, a pair"), move |f| {
             if precision == Precision::Int8 {
                 f.coarsen();

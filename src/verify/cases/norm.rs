@@ -13,7 +13,7 @@ fn modulated(f: &mut Fixture, cols: usize) -> NormKind {
 
 fn row_norm(f: &mut Fixture, x: View, centred: bool) -> RowNorm {
     let kind = if centred { modulated(f, x.cols) } else { NormKind::Rms { gain: f.vector(x.cols, 1.0) } };
-    RowNorm { x, kind, epsilon: 1e-6, out: f.output(BF16, x.rows, x.cols) }
+    RowNorm::new(x, kind, 1e-6, f.output(BF16, x.rows, x.cols))
 }
 
 pub(super) fn add(t: &mut Table) {
@@ -41,7 +41,8 @@ pub(super) fn add(t: &mut Table) {
                 let both = f.bare(dtype, rows[0] + rows[1], cols + Quantise::TRAILER);
                 Op::Pair(Box::new([0..rows[0], rows[0]..both.rows].map(|rows| {
                     let x = f.input(BF16, (rows.len(), cols), |noise, row, _| noise + row as f32);
-                    RowNorm { x, kind: modulated(f, cols), epsilon: 1e-6, out: both.slice_rows(rows) }.into()
+                    let norm = RowNorm::new(x, modulated(f, cols), 1e-6, both.slice_rows(rows));
+                    RowNorm { scheme: Some(Scheme::ROWS), ..norm }.into()
                 })))
             });
         }
@@ -50,7 +51,7 @@ pub(super) fn add(t: &mut Table) {
         let cols = f.size(9..1500);
         let xs = [f.size(6..20), f.size(6..20)].map(|rows| f.noise(rows, cols));
         let outs = stacked_outputs(f, xs);
-        let norm = |part: usize| RowNorm { x: xs[part], kind: modulated(f, cols), epsilon: 1e-6, out: outs[part] };
+        let norm = |part: usize| RowNorm::new(xs[part], modulated(f, cols), 1e-6, outs[part]);
         Op::Pair(Box::new([0, 1].map(norm).map(Op::from)))
     });
 }

@@ -97,7 +97,7 @@ impl TextEncoder for Clip {
 impl Clip {
     fn norm(&self, g: &mut Graph, norm: &Norm, x: View, out: View) -> View {
         let kind = NormKind::Modulated { shift: g.vector(&norm.shift), scale: g.vector(&norm.scale) };
-        g.push(RowNorm { x, kind, epsilon: self.epsilon, out })
+        g.push(RowNorm::new(x, kind, self.epsilon, out))
     }
 
     pub fn load(mut stored: Pretrained) -> Result<Self> {

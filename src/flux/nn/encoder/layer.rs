@@ -95,7 +95,7 @@ pub fn embed_tokens(g: &mut Graph, table: &HostTensor, ids: Vec<u32>) -> View {
 
 pub fn rms_norm(g: &mut Graph, x: View, gain: &HostTensor, epsilon: f32) -> View {
     let (kind, out) = (NormKind::Rms { gain: g.vector(gain) }, g.activation(x.rows, x.cols));
-    g.push(RowNorm { x, kind, epsilon, out })
+    g.push(RowNorm::new(x, kind, epsilon, out))
 }
 
 /// Refuses sizes that the kernels cannot take.

@@ -43,7 +43,7 @@ impl TextEncoder for T5 {
             layer.add_mlp(g, stream, Activation::GeluTanh, self.epsilon);
         }
         let (gain, out) = (g.vector(&self.final_norm), g.state(DType::BF16, stream.rows, stream.cols));
-        g.push(RowNorm { x: stream, kind: NormKind::Rms { gain }, epsilon: self.epsilon, out })
+        g.push(RowNorm::new(stream, NormKind::Rms { gain }, self.epsilon, out))
     }
 
     fn add_targets(&self, targets: &mut Targets) {

@@ -1,5 +1,6 @@
 //! What one adapter does to one layer, and how that is laid over the layer's tensors.
 
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use super::Target;
@@ -136,6 +137,32 @@ impl Delta {
         Self { outer: None, inner, scale: self.scale }
     }
 
+    /// Returns the change to some columns. A Kronecker product has none to take until it is multiplied out.
+    fn slice_cols(&self, cols: Range<usize>) -> Self {
+        let right_of = |[left, right]: &[HostTensor; 2]| [left.clone(), right.slice_cols(cols.clone())];
+        let inner = match &self.inner {
+            _ if self.outer.is_some() => {
+                return Self { outer: None, inner: Factor::Whole(self.on_host().slice_cols(cols)), scale: 1.0 };
+            }
+            Factor::Whole(matrix) => Factor::Whole(matrix.slice_cols(cols)),
+            Factor::LowRank(product) => Factor::LowRank(right_of(product)),
+            Factor::Hadamard(products) => Factor::Hadamard(products.each_ref().map(right_of)),
+        };
+        Self { outer: None, inner, scale: self.scale }
+    }
+
+    /// Lays the change over a target's matrices, with DoRA's `gain` if there is one.
+    fn add_to(&self, target: &Target, gain: Option<HostTensor>, strength: f32, adapters: &mut Adapters) {
+        if let (Self { outer: None, inner: Factor::LowRank([up, down]), scale }, None) = (self, &gain) {
+            let change = LowRank { up: up.clone(), down: down.clone(), scale: strength * scale };
+            return place(change, target).for_each(|(matrix, placed)| adapters.add_low_rank(matrix, placed));
+        }
+        let padded = |tensor: HostTensor| Padded::new(DType::F32, &tensor);
+        let (outer, inner) = (padded(self.outer()), self.inner.on_device());
+        let change = Difference { outer, inner, gain: gain.map(padded), strength };
+        place(change, target).for_each(|(matrix, placed)| adapters.add_difference(matrix, placed));
+    }
+
     /// Returns the outer factor, multiplied by the scale.
     fn outer(&self) -> HostTensor {
         let (outer, scale) = (self.outer.as_ref().map(Factor::on_host), self.scale);
@@ -208,22 +235,20 @@ impl Change {
             weight = weight.map(|delta| delta.interleaved());
             magnitudes = magnitudes.map(|wanted| if wanted.rows > 1 { interleaved(&wanted) } else { wanted });
         }
-        match (&weight, &magnitudes) {
-            (None, _) => {}
-            (Some(delta), _) if target.is_table => {
-                adapters.add_to_table(&target.matrices[0].tensor, delta.on_host(), strength);
-            }
-            (Some(Delta { outer: None, inner: Factor::LowRank([up, down]), scale }), None) => {
-                let change = LowRank { up: up.clone(), down: down.clone(), scale: strength * scale };
-                place(change, target).for_each(|(matrix, placed)| adapters.add_low_rank(matrix, placed));
-            }
-            (Some(delta), magnitudes) => {
-                let padded = |tensor: HostTensor| Padded::new(DType::F32, &tensor);
-                let gain = magnitudes.as_ref().map(|wanted| padded(delta.gains(wanted, &target.matrices)));
-                let change =
-                    Difference { outer: padded(delta.outer()), inner: delta.inner.on_device(), gain, strength };
-                place(change, target).for_each(|(matrix, placed)| adapters.add_difference(matrix, placed));
-            }
+        let Some(delta) = weight else { return };
+        if target.is_table {
+            return adapters.add_to_table(&target.matrices[0].tensor, delta.on_host(), strength);
+        }
+        let gain = magnitudes.map(|wanted| delta.gains(&wanted, &target.matrices));
+        if target.column_parts.is_empty() {
+            return delta.add_to(target, gain, strength, adapters);
+        }
+        let mut end = 0;
+        for part in &target.column_parts {
+            let cols = end..end + part.cols;
+            end = cols.end;
+            let gain = gain.as_ref().map(|all| if all.cols > 1 { all.slice_cols(cols.clone()) } else { all.clone() });
+            delta.slice_cols(cols).add_to(&Target::matrix(part), gain, strength, adapters);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::keys::{spellings, underscored};
 use crate::flux::nn::linear::LinearLayer;
-use crate::tensor::HostTensor;
+use crate::tensor::{DType, HostTensor};
 
 /// Some rows of a matrix, or some columns of a vector.
 #[derive(Clone)]
@@ -18,6 +18,8 @@ pub struct Run {
 #[derive(Clone, Default)]
 pub struct Target {
     pub matrices: Vec<Run>,
+    /// The matrices that the model really has, if they lie side by side to make its one matrix.
+    pub column_parts: Vec<HostTensor>,
     /// The gains, which a norm has in place of matrices.
     pub gains: Vec<Run>,
     pub biases: Vec<Run>,
@@ -44,6 +46,18 @@ impl Target {
     pub fn layer(layer: &LinearLayer) -> Self {
         let biases = Vec::from_iter(layer.bias.iter().map(|bias| Run { tensor: bias.clone(), range: 0..bias.cols }));
         Self { biases, ..layer.weights.iter().map(Self::matrix).fold(Self::default(), Self::then) }
+    }
+
+    /// Makes the target of a layer that the model holds as two, each with some of its inputs.
+    pub fn side_by_side(left: &LinearLayer, right: &LinearLayer) -> Self {
+        let parts = [left, right].map(|layer| layer.weights[0].clone());
+        let column_parts = parts.to_vec();
+        let whole = HostTensor::from_rows(DType::F32, left.rows(), left.cols() + right.cols(), move |row, out| {
+            let (left, right) = out.split_at_mut(parts[0].cols);
+            parts[0].read_row(row, left);
+            parts[1].read_row(row, right);
+        });
+        Self { column_parts, biases: Self::layer(right).biases, ..Self::matrix(&whole) }
     }
 
     /// Appends another target's outputs after its own.

@@ -75,6 +75,7 @@ impl Transformer {
             image_out: own.linear(names.image_out, own.dimensions_of(names.image_out)?.0, width)?,
             rope: rope(config, spec)?,
             epsilon: config.positive("eps")?.unwrap_or(1e-6),
+            unadapted: Default::default(),
         };
         check_all_read(file, names, &transformer.targets()).map(|()| transformer)
     }
@@ -83,7 +84,7 @@ impl Transformer {
 /// Refuses a block that has a layer of no known name, since ignoring it would give a wrong picture.
 fn check_all_read(file: &Checkpoint, names: &Names, targets: &Targets) -> Result<()> {
     let in_blocks = file.listing().filter(|(name, ..)| names.blocks.iter().any(|(prefix, _)| name.starts_with(prefix)));
-    let mut layers = in_blocks.filter_map(|(name, ..)| name.strip_suffix(".weight"));
+    let mut layers = in_blocks.filter_map(|(name, ..)| name.strip_suffix(".weight").or(name.strip_suffix(".qweight")));
     let Some(layer) = layers.find(|layer| targets.find(layer).is_none()) else { return Ok(()) };
     Err(file.error(format_args!("has an unexpected layer {layer:?}, so it is a variant that is not supported")))
 }
@@ -183,7 +184,7 @@ impl BlockReader<'_> {
             let is_scale = file.has(&scale) || !file.has(&weight) && norm.ends_with("_norm");
             file.tensor(if is_scale { &scale } else { &weight }, &[HEAD_SIZE])
         });
-        let cols = if form == BlockForm::Serial { vec![width, self.mlp] } else { vec![width + self.mlp] };
+        let cols = if names.outputs.len() == 2 { vec![width, self.mlp] } else { vec![width + self.mlp] };
         let outputs = names.outputs.iter().zip(cols).map(|(name, cols)| linear(name, width, cols));
         let modulated = |(index, &stream)| {
             let name = names.modulation_of(spec.shares_modulation, block, index);

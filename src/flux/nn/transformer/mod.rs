@@ -9,6 +9,7 @@ mod spec;
 mod targets;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::{iter, ptr};
 
 pub use self::cache::StepCache;
@@ -21,6 +22,7 @@ use super::linear::LinearLayer;
 use super::rope::Rope;
 use crate::Precision;
 use crate::graph::Graph;
+use crate::graph::adapters::Adapters;
 use crate::tensor::op::{Activation, Convert, Epilogue, Heads, NormKind, Pairing, RowNorm};
 use crate::tensor::{DType, HostTensor, View};
 
@@ -35,6 +37,8 @@ pub struct Transformer {
     image_out: LinearLayer,
     rope: Rope,
     epsilon: f32,
+    /// The adapters of a request that has none. They keep what graphs derive from low-bit weights for the next request.
+    pub unadapted: Arc<Adapters>,
 }
 
 struct Block {
@@ -51,7 +55,8 @@ struct WeightSet {
     /// The gains of the queries' norm, and of the keys'.
     gains: [HostTensor; 2],
     mlp_in: LinearLayer,
-    /// Attention's projection and the MLP's. A parallel block has one, whose columns take both.
+    /// Attention's projection and the MLP's. A parallel block has one, whose columns take both, unless its file
+    /// quantises them apart.
     outputs: Vec<LinearLayer>,
 }
 
@@ -67,9 +72,10 @@ impl Run<'_> {
         view.slice_rows(self.rows.clone())
     }
 
-    /// Adds the gated output projection `index` of `y` to the residual stream `x`.
+    /// Adds the gated output projection `index` of `y` to the residual stream `x`. A parallel block has only one gate.
     fn add_output(&self, g: &mut Graph, index: usize, y: View, x: View) {
-        self.weights.outputs[index].add_to(g, self.of(y), Some(self.modulation(index).gate), self.of(x));
+        let gate = self.modulation(index.min(self.modulation.cols / (3 * x.cols) - 1)).gate;
+        self.weights.outputs[index].add_to(g, self.of(y), Some(gate), self.of(x));
     }
 
     /// Returns the first or the second shift, scale and gate of its modulation.
@@ -98,6 +104,7 @@ pub struct StepInput<'a> {
     pub latent: View,
     /// The precision of the blocks.
     pub precision: Precision,
+    pub has_int8_attention: bool,
 }
 
 impl Transformer {
@@ -116,6 +123,12 @@ impl Transformer {
 
     pub fn pooled_width(&self) -> Option<usize> {
         self.modulator.pooled_width()
+    }
+
+    /// Returns the matrices of its blocks, without those of their modulation.
+    pub fn block_matrices(&self) -> impl Iterator<Item = &HostTensor> {
+        let sets = self.blocks.iter().flat_map(|block| &block.weight_sets);
+        sets.flat_map(|set| [&set.qkv, &set.mlp_in].into_iter().chain(&set.outputs)).flat_map(|layer| &layer.weights)
     }
 
     /// Computes the context of a render. `times` embeds the noise levels at which [`Self::forward`] will run.
@@ -143,10 +156,11 @@ impl Transformer {
     fn embed(
         &self,
         g: &mut Graph,
-        StepInput { context, modulations, latent, .. }: StepInput,
+        StepInput { context, modulations, latent, has_int8_attention, .. }: StepInput,
         prompts: Prompts,
     ) -> Pass {
-        let pass = Pass::new(g, &context.positions, prompts, context.rope, modulations, self.image_in.rows());
+        let mut pass = Pass::new(g, &context.positions, prompts, context.rope, modulations, self.image_in.rows());
+        pass.has_int8_attention = has_int8_attention;
         let rounded = g.activation(latent.rows, latent.cols);
         g.push(Convert { x: latent, out: rounded });
         for (stream, rows) in &pass.streams {
@@ -174,7 +188,7 @@ impl Transformer {
         let x = pass.x;
         let [normed, renormed] = [(); 2].map(|()| g.layer_input(x.rows, x.cols));
         let (attended, qkv) = (g.activation(x.rows, x.cols), g.activation(x.rows, 3 * x.cols));
-        let hidden = g.activation(x.rows, runs[0].weights.outputs[1].cols());
+        let hidden = g.layer_input(x.rows, runs[0].weights.outputs[1].cols());
         g.together(runs, |g, run| self.modulate(g, run, 0, x, normed));
         g.together(runs, |g, run| self.project_heads(g, run, normed, pass.rope, qkv));
         pass.attend(g, runs.iter().map(|run| &run.rows), qkv, attended);
@@ -187,14 +201,18 @@ impl Transformer {
     /// Attention and the MLP write side by side into the input of one projection.
     fn parallel_block(&self, g: &mut Graph, runs: &[Run], pass: &Pass) {
         let x = pass.x;
-        let (qkv, both) = (g.activation(x.rows, 3 * x.cols), g.activation(x.rows, runs[0].weights.outputs[0].cols()));
+        let outputs = &runs[0].weights.outputs;
+        let qkv = g.activation(x.rows, 3 * x.cols);
+        let both = g.layer_input(x.rows, outputs.iter().map(LinearLayer::cols).sum());
         let [attended, hidden] = both.split_cols([x.cols, both.cols - x.cols]);
         let normed = g.layer_input(x.rows, x.cols);
         g.together(runs, |g, run| self.modulate(g, run, 0, x, normed));
         g.together(runs, |g, run| self.mlp_in(g, run, normed, hidden));
         g.together(runs, |g, run| self.project_heads(g, run, normed, pass.rope, qkv));
         pass.attend(g, runs.iter().map(|run| &run.rows), qkv, attended);
-        g.together(runs, |g, run| run.add_output(g, 0, both, x));
+        for (index, y) in if outputs.len() == 1 { vec![both] } else { vec![attended, hidden] }.into_iter().enumerate() {
+            g.together(runs, |g, run| run.add_output(g, index, y, x));
+        }
     }
 
     fn modulate(&self, g: &mut Graph, run: &Run, index: usize, x: View, out: View) {
@@ -232,7 +250,7 @@ impl Transformer {
     }
 
     fn norm(&self, g: &mut Graph, x: View, shift: View, scale: View, out: View) {
-        g.push(RowNorm { x, kind: NormKind::Modulated { shift, scale }, epsilon: self.epsilon, out });
+        g.push(RowNorm::new(x, NormKind::Modulated { shift, scale }, self.epsilon, out));
     }
 }
 

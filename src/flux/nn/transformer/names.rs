@@ -1,4 +1,4 @@
-//! What Black Forest Labs, diffusers and DiffSynth call a transformer's layers.
+//! What Black Forest Labs, diffusers, DiffSynth and Nunchaku call a transformer's layers.
 
 pub struct Names {
     pub image_in: &'static str,
@@ -184,3 +184,28 @@ const DIFFSYNTH_SINGLE: BlockNames = BlockNames {
     outputs: &["proj_out"],
     ..BFL_SINGLE
 };
+
+pub const NUNCHAKU: Names = Names {
+    blocks: &[
+        ("transformer_blocks", &[NUNCHAKU_TEXT, NUNCHAKU_IMAGE]),
+        ("single_transformer_blocks", &[NUNCHAKU_SINGLE]),
+    ],
+    ..DIFFUSERS_1
+};
+
+const NUNCHAKU_TEXT: BlockNames = BlockNames {
+    inputs: &["qkv_proj_context", "mlp_context_fc1"],
+    norms: ["norm_added_q", "norm_added_k"],
+    outputs: &["out_proj_context", "mlp_context_fc2"],
+    ..TEXT_1
+};
+
+const NUNCHAKU_IMAGE: BlockNames = BlockNames {
+    inputs: &["qkv_proj", "mlp_fc1"],
+    norms: ["norm_q", "norm_k"],
+    outputs: &["out_proj", "mlp_fc2"],
+    ..IMAGE_1
+};
+
+const NUNCHAKU_SINGLE: BlockNames =
+    BlockNames { modulation: "norm.linear", other_attention_out: &[], ..NUNCHAKU_IMAGE };

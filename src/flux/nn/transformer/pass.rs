@@ -56,6 +56,7 @@ pub struct Pass {
     pub streams: Vec<(Stream, Range<usize>)>,
     /// The rows of the image itself, for each prompt.
     pub drawn: Vec<View>,
+    pub has_int8_attention: bool,
     /// The first row of the positive prompt. No row attends across it.
     middle: usize,
 }
@@ -80,7 +81,7 @@ impl Pass {
         let x = g.activation(text_end + after, width);
         let images = streams.iter().filter(|(stream, _)| *stream == Stream::Image);
         let drawn = images.map(|(_, rows)| x.slice_rows(rows.start..rows.start + positions.drawn_tokens)).collect();
-        Self { x, rope: prompts.share(rope, x.rows), modulations, streams, drawn, middle }
+        Self { x, rope: prompts.share(rope, x.rows), modulations, streams, drawn, has_int8_attention: false, middle }
     }
 
     /// Within each prompt, all the rows of `runs` attend together. They must be neighbours there.
@@ -95,7 +96,7 @@ impl Pass {
             let own = runs.clone().map(|rows| rows.start.max(prompt.start)..rows.end.min(prompt.end));
             let rows = own.filter(|rows| !rows.is_empty()).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
             if let Some([qkv, out]) = rows.map(|rows| [qkv, out].map(|view| view.slice_rows(rows.clone()))) {
-                g.push(Attention::new(qkv.chunks(), HEAD_SIZE, out));
+                g.push(Attention { is_int8: self.has_int8_attention, ..Attention::new(qkv.chunks(), HEAD_SIZE, out) });
             }
         }
     }

@@ -1,6 +1,6 @@
 //! What a transformer's tensors do not say of it.
 
-use super::names::Names;
+use super::names::{NUNCHAKU, Names};
 use crate::io::Checkpoint;
 
 #[derive(Clone, Copy)]
@@ -18,12 +18,15 @@ pub struct TransformerSpec {
     /// How many of a head's dimensions each axis of a position turns.
     pub rope_axes: &'static [usize],
     pub rope_theta: f32,
-    /// The known namings. A model's file has one of the first two namings, and an adapter may have any.
+    /// The known namings. A model's file has one of the first two or Nunchaku's, and an adapter may have any.
     pub namings: &'static [&'static Names],
 }
 
 impl TransformerSpec {
     pub fn names_in(&self, file: &Checkpoint) -> &'static Names {
+        if file.is_nunchaku() && self.has_biases {
+            return &NUNCHAKU;
+        }
         self.namings[usize::from(!file.has_prefix(&format!("{}.", self.namings[0].blocks[0].0)))]
     }
 }

@@ -53,8 +53,12 @@ impl Transformer {
         // OneTrainer numbers the parts of a fused matrix.
         (0..fused_parts).zip(parts).for_each(|(part, target)| add(&format!("{}.{part}", names.inputs[0]), target));
         names.other_qkv.iter().for_each(|name| add(name, qkv.clone()));
-        names.other_attention_out.iter().for_each(|name| add(name, Target::layer(&weights.outputs[0])));
-        names.outputs.iter().zip(&weights.outputs).for_each(|(name, layer)| add(name, Target::layer(layer)));
+        let outputs = match &weights.outputs[..] {
+            [attention, mlp] if names.outputs.len() == 1 => vec![Target::side_by_side(attention, mlp)],
+            each => each.iter().map(Target::layer).collect(),
+        };
+        names.other_attention_out.iter().for_each(|name| add(name, outputs[0].clone()));
+        names.outputs.iter().zip(outputs).for_each(|(name, target)| add(name, target));
         names.norms.iter().zip(&weights.gains).for_each(|(name, gain)| add(name, Target::norm(gain, None)));
     }
 }

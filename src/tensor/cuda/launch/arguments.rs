@@ -108,8 +108,17 @@ pub struct Matrix {
     stride: u32,
 }
 
+impl Matrix {
+    /// Makes a matrix that has only a shape.
+    pub(super) fn null((rows, cols): (usize, usize)) -> Self {
+        Self { rows: rows as u32, cols: cols as u32, ..Self::default() }
+    }
+}
+
 impl Bindings {
+    /// Low-bit codes are described as bytes.
     pub(super) fn matrix(&self, view: View) -> Matrix {
+        let view = if view.dtype.is_low_bit() { view.as_bytes() } else { view };
         let stride = view.pitch / view.dtype.bytes(1);
         Matrix { data: self.address(view), rows: view.rows as u32, cols: view.cols as u32, stride: stride as u32 }
     }

@@ -51,19 +51,19 @@ struct HeadNorm {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct PlainLinear(Operands, Address, Activation);
+pub(super) struct PlainLinear(Operands, Address, Activation);
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct GatedLinear(Operands, Activation);
+pub(super) struct GatedLinear(Operands, Activation);
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct ResidualLinear(Operands, Address, Residual);
+pub(super) struct ResidualLinear(Operands, Address, Residual);
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct HeadsLinear {
+pub(super) struct HeadsLinear {
     operands: Operands,
     bias: Address,
     norm: HeadNorm,
@@ -73,7 +73,7 @@ struct HeadsLinear {
 
 #[derive(Clone, Copy)]
 #[repr(C, u32)]
-enum AnyLinear {
+pub(super) enum AnyLinear {
     Plain(PlainLinear),
     F32(PlainLinear),
     Gated(GatedLinear),
@@ -83,12 +83,12 @@ enum AnyLinear {
 }
 
 impl AnyLinear {
-    fn new(op: &Linear, at: &Bindings) -> Self {
+    pub(super) fn new(op: &Linear, at: &Bindings) -> Self {
         let low_rank = op.low_rank.as_ref().map(|low| Factors::new(low.x, low.up.iter().copied(), at));
         let operands = Operands {
             base: Factors::new(op.x, op.weights.iter().map(|weight| weight.values), at),
             low_rank: low_rank.unwrap_or_default(),
-            out: at.matrix(op.out),
+            out: if op.out_scales.is_some() { Matrix::null(op.out.shape()) } else { at.matrix(op.out) },
         };
         match op.epilogue {
             Epilogue::Plain { bias, activation } => {
@@ -151,12 +151,13 @@ impl Dispatcher {
         let is_taken = |layer: &&Linear| {
             let has_format = |view: View| view.dtype == first.x.dtype;
             has_format(layer.x)
+                && !layer.precision.is_four_bit()
                 && layer.weights.iter().all(|weight| has_format(weight.values))
                 && self.native_linear(layer, rows).is_some()
         };
         let instruction = self.native_linear(first, rows).filter(|_| layers.iter().all(is_taken))?;
 
-        let (group, tiling) = (KernelGroup::of(first.precision), self.tiling_for(first, rows));
+        let (group, tiling) = (KernelGroup::of(first.precision)?, self.tiling_for(first, rows));
         let clusters = |layer: &&Linear| tiling.clusters(layer.x.rows, layer.weight_rows()) as u32;
         let tiles = |layer: &&Linear| tiling.tiles(layer.x.rows, layer.weight_rows());
         let arguments = NativeLayers {
@@ -174,7 +175,7 @@ impl Dispatcher {
 }
 
 /// Returns the tensor maps of a layer's base and low-rank factors. Each has the input's map, then the weights'.
-fn layer_maps(layer: &Linear, at: &Bindings) -> [[Option<TensorMap>; 4]; 2] {
+pub(super) fn layer_maps(layer: &Linear, at: &Bindings) -> [[Option<TensorMap>; 4]; 2] {
     let maps = |x: View, weights: &[View]| {
         let weight = |part: usize| weights.get(part).map(|&view| at.map(in_pairs(view), 64));
         [Some(at.map(in_pairs(x), 128)), weight(0), weight(1), weight(2)]
@@ -199,6 +200,6 @@ pub(super) fn decoding(op: &Linear, tiling: Tiling, at: &Bindings) -> Launch {
 }
 
 /// Returns the FLOP of one tile. No tiling has k-blocks longer than 64 values of BF16.
-fn tile_flop(op: &Linear, tiling: Tiling) -> usize {
+pub(super) fn tile_flop(op: &Linear, tiling: Tiling) -> usize {
     2 * tiling.rows * tiling.cols * (op.x.depth().next_multiple_of(64) + op.lora_rank().next_multiple_of(64))
 }

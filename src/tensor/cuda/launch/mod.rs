@@ -5,12 +5,14 @@
 
 mod arguments;
 mod attention;
+mod block_scaled;
 mod conv;
 mod int8_attention;
 mod linear;
 mod norm;
 mod peak;
 mod pointwise;
+mod quantise;
 
 pub use self::arguments::Launch;
 
@@ -35,7 +37,7 @@ impl Dispatcher {
         op.check();
         // A pair's tiles share the same waves, so one tiling is chosen for both.
         let rows = op.rows();
-        if let Some(both) = self.native_layers(op.parts(), rows, at) {
+        if let Some(both) = self.native_layers(op.parts(), rows, at).or_else(|| self.native_fp4(op.parts(), rows, at)) {
             return vec![both];
         }
         let mut launches = Vec::from_iter(op.parts().iter().flat_map(|part| self.alone(part, rows, at)));
@@ -49,6 +51,7 @@ impl Dispatcher {
     fn alone(&self, op: &Op, rows: usize, at: &Bindings) -> Vec<Launch> {
         match op {
             Op::Pair(_) => unreachable!("pairs do not nest"),
+            Op::Linear(layer) if layer.precision.is_four_bit() => vec![self.block_scaled(layer, rows, at)],
             Op::Linear(layer) => vec![match Tiling::decoding(layer) {
                 Some(tiling) => linear::decoding(layer, tiling, at),
                 None => (self.native_layers(op.parts(), rows, at))
@@ -63,8 +66,8 @@ impl Dispatcher {
             Op::GroupNorm(op) => norm::group_norm(op, at),
             Op::Convert(op) => vec![pointwise::convert(op, at)],
             Op::Dequantise(op) => vec![pointwise::dequantise(op, at)],
-            Op::Quantise(op) => vec![norm::quantise(op, at)],
-            Op::Repack(op) => vec![norm::repack(op, at)],
+            Op::Quantise(op) => vec![quantise::quantise(op, at)],
+            Op::Repack(op) => vec![quantise::repack(op, at)],
             Op::Patch(op) => vec![pointwise::patch(op, at)],
             Op::RopeTable(op) => vec![pointwise::rope_table(op, at)],
             Op::AddScaled(op) => vec![pointwise::add_scaled(op, at)],

@@ -1,37 +1,14 @@
-//! Launches for `norm.cu`, `group_norm.cu`, `quantise.cu` and `quantise_fp8.cu` in `kernels`.
+//! Launches for the norms of `kernels/norm.cu`, `group_norm.cu` and `quantise*.cu`.
 
 use super::Launch;
 use super::arguments::Matrix;
+use super::quantise::{BlockStore, Format, quantiser, smallest, written_rows};
 use crate::tensor::cuda::driver::LaunchShape;
-use crate::tensor::op::{Activation, GroupNorm, MAX_NORM_COLS, NormKind, Quantise, Repack, RowNorm};
-use crate::tensor::{Address, Bindings, DType};
+use crate::tensor::op::{Activation, GroupNorm, MAX_NORM_COLS, NormKind, RowNorm};
+use crate::tensor::{Address, Bindings};
 
 /// The number of FP32 values in a 32-byte sector.
 const SECTOR: usize = 8;
-
-/// The parameters of INT8 quantisation. FP8's struct is empty, and the kernel sees these bytes as padding.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Format {
-    block_lanes: u32,
-    unit: f32,
-}
-
-impl Format {
-    fn of(op: &Quantise) -> Self {
-        Self { block_lanes: op.block() as u32 / 8, unit: op.unit() }
-    }
-}
-
-/// Returns the module that quantises to `dtype`, and the format's name within the names of its kernels.
-fn quantiser(dtype: DType) -> (&'static str, &'static str) {
-    if dtype == DType::I8 { ("quantise.cu", "int8") } else { ("quantise_fp8.cu", "fp8") }
-}
-
-/// The row stays in registers, so the smallest kernel that holds it fits the most blocks on an SM.
-fn smallest(capacities: &[usize], cols: usize) -> usize {
-    *capacities.iter().find(|&&capacity| cols <= capacity).expect("the operation has been checked")
-}
 
 pub(super) fn row_norm(op: &RowNorm, at: &Bindings) -> Launch {
     #[derive(Clone, Copy)]
@@ -45,7 +22,7 @@ pub(super) fn row_norm(op: &RowNorm, at: &Bindings) -> Launch {
     }
     #[derive(Clone, Copy)]
     #[repr(C)]
-    struct QuantisingNorm(Arguments, Format);
+    struct QuantisingNorm<F>(Arguments, F);
 
     let (name, scale, shift) = match op.kind {
         NormKind::Modulated { shift, scale } => ("layer_norm", scale, Some(shift)),
@@ -58,13 +35,19 @@ pub(super) fn row_norm(op: &RowNorm, at: &Bindings) -> Launch {
         shift: at.address_or_null(shift),
         epsilon: op.epsilon,
     };
-    let shape = LaunchShape::blocks(op.x.rows, 128);
+    let shape = LaunchShape::blocks(op.quantisation().as_ref().map_or(op.x.rows, written_rows), 128);
     let Some(rounding) = op.quantisation() else {
         let capacity = smallest(&[1024, 4096, MAX_NORM_COLS], op.x.cols);
         return Launch::pair("norm.cu", format!("{name}_{capacity}"), shape, arguments);
     };
     let ((module, format), capacity) = (quantiser(op.out.dtype), smallest(&[4096, MAX_NORM_COLS], op.x.cols));
-    Launch::pair(module, format!("{name}_{format}_{capacity}"), shape, QuantisingNorm(arguments, Format::of(&rounding)))
+    let kernel = format!("{name}_{format}_{capacity}");
+    match rounding.scheme.blocks() {
+        Some(scales) => {
+            Launch::pair(module, kernel, shape, QuantisingNorm(arguments, BlockStore::new(op.out, scales, at)))
+        }
+        None => Launch::pair(module, kernel, shape, QuantisingNorm(arguments, Format::of(&rounding))),
+    }
 }
 
 pub(super) fn group_norm(op: &GroupNorm, at: &Bindings) -> Vec<Launch> {
@@ -100,21 +83,4 @@ pub(super) fn group_norm(op: &GroupNorm, at: &Bindings) -> Vec<Launch> {
     ];
     let needed = passes.into_iter().skip(op.is_measured.into());
     needed.map(|(kernel, shape)| Launch::new("group_norm.cu", kernel, shape, arguments)).collect()
-}
-
-pub(super) fn quantise(op: &Quantise, at: &Bindings) -> Launch {
-    #[derive(Clone, Copy)]
-    #[repr(C)]
-    struct Arguments(Matrix, Matrix, Format);
-    let arguments = Arguments(at.matrix(op.x), at.matrix(op.out), Format::of(op));
-    let (module, format) = quantiser(op.out.dtype);
-    let capacity = smallest(&[4096, 16_384, Quantise::MAX_COLS], op.x.cols);
-    Launch::pair(module, format!("quantise_{format}_{capacity}"), LaunchShape::blocks(op.x.rows, 256), arguments)
-}
-
-pub(super) fn repack(op: &Repack, at: &Bindings) -> Launch {
-    #[repr(C)]
-    struct Arguments(Matrix, Matrix, Address);
-    let arguments = Arguments(at.matrix(op.weight.values), at.matrix(op.out), at.address_or_null(op.weight.scales));
-    Launch::new("quantise_fp8.cu", "repack_fp8", LaunchShape::blocks(op.out.rows, 256), arguments)
 }

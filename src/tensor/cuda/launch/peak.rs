@@ -21,14 +21,15 @@ impl Launch {
             sink: Address,
             iterations: u32,
         }
-        let (module, kernel, depth) = match precision {
-            Precision::Exact => ("gemm.cu", "peak_bf16", 16),
-            Precision::Int8 => ("gemm_int8.cu", "peak_int8", 32),
-            Precision::Fp8 => ("gemm_fp8.cu", "peak_fp8", 32),
+        let (kernel, depth) = match precision {
+            Precision::Exact => ("peak_bf16".into(), 16),
+            _ => (format!("peak_{precision}"), if precision.is_four_bit() { 64 } else { 32 }),
         };
-        let (blocks, group) = (dispatcher.spec.multiprocessors, KernelGroup::of(precision));
+        let (module, blocks) = (native::portable_module(precision), dispatcher.spec.multiprocessors);
         let arguments = Arguments { sink, iterations: iterations as u32 };
-        if let Some(instruction) = dispatcher.native.get(group) {
+        if let Some(group) = KernelGroup::of(precision)
+            && let Some(instruction) = dispatcher.native.get(group)
+        {
             let shape = LaunchShape { shared_bytes: native::SHARED_BYTES, ..LaunchShape::blocks(blocks, 256) };
             let launch = Self::new(instruction.module(group), format!("peak_native_{group}"), shape, arguments);
             return launch.issuing(iterations * 2 * 128 * 256 * 4 * depth);

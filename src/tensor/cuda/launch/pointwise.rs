@@ -1,4 +1,4 @@
-//! Launches for `convert.cu`, `patch.cu`, `rope.cu`, `difference.cu` and `latent.cu` in `kernels`.
+//! Launches for `convert*.cu`, `patch.cu`, `rope.cu`, `difference.cu` and `latent.cu` in `kernels`.
 
 use super::Launch;
 use super::arguments::Matrix;
@@ -20,8 +20,24 @@ pub(super) fn dequantise(op: &Dequantise, at: &Bindings) -> Launch {
         out: Address,
         values: u64,
     }
-    let Weight { values: packed, scales } = op.weight;
+    #[repr(C)]
+    struct LowBitDequantisation {
+        codes_blocks_out: [Matrix; 3],
+        scales_columns_levels: [Address; 3],
+        rotation: u32,
+        normalisation: f32,
+    }
+    let Weight { values: packed, scales, blocks, columns, levels, rotation, .. } = op.weight;
     let kernel = format!("expand_{}", packed.dtype).to_lowercase();
+    if packed.dtype.is_low_bit() {
+        let arguments = LowBitDequantisation {
+            codes_blocks_out: [Some(packed), blocks, Some(op.out)].map(|view| at.matrix_or_null(view)),
+            scales_columns_levels: [scales, columns, levels].map(|view| at.address_or_null(view)),
+            rotation: rotation.unwrap_or(1) as u32,
+            normalisation: (rotation.unwrap_or(1).isqrt() as f32).recip(),
+        };
+        return Launch::new("convert_low_bit.cu", kernel, LaunchShape::per_vec8(op.out), arguments);
+    }
     if packed.dtype.is_fp8() {
         let arguments = [at.matrix(packed), at.matrix_or_null(scales), at.matrix(op.out)];
         return Launch::new("convert.cu", kernel, LaunchShape::per_vec8(op.out), arguments);

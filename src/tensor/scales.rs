@@ -1,14 +1,6 @@
-//! A weight whose values mean nothing without scales that its checkpoint stores beside them.
-//!
-//! A GGUF block holds its own scales, so such a matrix is plain bytes of a block [`DType`], and needs none of this.
+//! The scales that a checkpoint stores beside an FP8 weight.
 
 use super::{Bytes, DType};
-
-#[derive(Clone)]
-pub struct QuantisedWeight {
-    pub values: Bytes,
-    pub scales: Scales,
-}
 
 /// A factor for each block of a matrix. One block may be the whole matrix, a row, or a tile.
 #[derive(Clone)]
