@@ -1,17 +1,24 @@
-//! Attention on the plain path: a GEMM, a softmax and a GEMM, for each head and tile of queries.
+//! Attention as several operations: in 8 bits, and on the plain path.
 
 use super::Graph;
-use crate::tensor::op::{Attention, Epilogue, Linear, LowRank, Softmax};
+use crate::tensor::op::{Attention, Epilogue, HEAD_SIZE, Int8Attention, Linear, LowRank, QuantiseHeads, Softmax};
 use crate::tensor::{DType, HostTensor, View};
 
 /// The most queries whose scores exist at a time.
 const QUERY_TILE: usize = 2048;
 
 impl Graph {
-    pub(super) fn push_int8_attention(&mut self, _: Attention) {
-        todo!()
+    pub(super) fn push_int8_attention(&mut self, op: Attention) {
+        let Attention { q, k, v, scale, out, .. } = op;
+        assert!(op.head_size == HEAD_SIZE && !op.causal && k.cols == q.cols, "no 8-bit kernel takes {op:?}");
+        let mut temporary = |dtype, (rows, cols)| self.temporary(dtype, rows, cols);
+        let workspace = temporary(DType::F32, QuantiseHeads::workspace_shape(k));
+        let heads = temporary(DType::U8, QuantiseHeads::out_shape(q, k));
+        self.open.push(QuantiseHeads { q, k, v, workspace, out: heads }.into());
+        self.open.push(Int8Attention { heads, keys: k.rows, scale, out }.into());
     }
 
+    /// Appends a GEMM, a softmax and a GEMM, for each head and tile of queries.
     pub(super) fn push_plain_attention(&mut self, op: Attention) {
         let Attention { q, k, v, head_size, scale, .. } = op;
         let head_of = |view: View, head: usize| view.slice_cols(head * head_size..(head + 1) * head_size);

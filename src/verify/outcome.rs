@@ -38,6 +38,9 @@ impl Tolerance {
                 (BF16_STEP, (op.x.cols as f32).sqrt() / 2048.0, 0.0)
             }
             (_, DType::F32) => (1e-6, 1e-6, 0.0),
+            // A weight that lies near the middle of two levels may take either. A level is at most 1/255 of the largest
+            // weight, so this allows two such weights in a row, on values that lie four deviations from the result.
+            (Op::Attention(op), _) if op.is_int8 => (BF16_STEP, 2.0 * 4.0 / 255.0, 0.0),
             // Each device rounds the softmax to BF16 against its own running maximum.
             (Op::Attention(_), _) => (BF16_STEP, 1.5 * BF16_STEP, 0.0),
             _ => (BF16_STEP, 2e-4, 0.0),
@@ -47,6 +50,13 @@ impl Tolerance {
 }
 
 impl Outcome {
+    /// Returns the cosine of the angle between the output and another, which measures an approximation as a whole.
+    pub fn cosine(&self, other: &[f32]) -> f64 {
+        assert_eq!(self.values.len(), other.len());
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+        dot(&self.values, other) / (dot(&self.values, &self.values) * dot(other, other)).sqrt()
+    }
+
     /// Returns the largest error as a share of the tolerance, or fails with the first value that exceeds it.
     pub fn compare(&self, expected: &[f32]) -> Result<f32> {
         assert_eq!(self.values.len(), expected.len());

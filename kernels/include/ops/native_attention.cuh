@@ -31,8 +31,8 @@ struct WorkTile {
     int first_query;
 
     // Calls `f(work)` for each of this block's tiles. Those that run together share their keys and values in L2.
-    template <int Queries, class F>
-    DEVICE static void for_each(const NativeAttention& p, F f) {
+    template <int Queries, class Arguments, class F>
+    DEVICE static void for_each(const Arguments& p, F f) {
         const u32 per_head = ceil_div(p.out.rows, Queries);
 #pragma unroll 1
         for (u32 index = blockIdx.x; index < per_head * (p.out.cols / kHead); index += gridDim.x) {

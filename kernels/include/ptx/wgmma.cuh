@@ -75,6 +75,25 @@ DEVICE void wgmma_transposed(AccumulatorTile& accum, const FragmentA& a, u64 b) 
                  : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "l"(b));
 }
 
+// Computes accum = a b^T, in INT8.
+DEVICE void wgmma_overwrite(AccumulatorTileOf<Format::kInt8>& accum, u64 a, u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" PTX_SLOTS_0_TO_63 "}, %64, %65, 0;"
+                 : PTX_64("=r", ACCUM_AT, 0)
+                 : "l"(a), "l"(b));
+}
+
+#define WGMMA_U8(c, accumulates)                                                         \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.u8 {" PTX_SLOTS_0_TO_63 \
+                 "}, {%64, %65, %66, %67}, %68, " accumulates ";"                        \
+                 : PTX_64(c, ACCUM_AT, 0)                                                \
+                 : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "l"(b))
+
+// These compute accum += a b^T and accum = a b^T for unsigned bytes, where a is in registers.
+DEVICE void wgmma_u8(AccumulatorTileOf<Format::kInt8>& accum, const FragmentA& a, u64 b) { WGMMA_U8("+r", "1"); }
+DEVICE void wgmma_u8_overwrite(AccumulatorTileOf<Format::kInt8>& accum, const FragmentA& a, u64 b) {
+    WGMMA_U8("=r", "0");
+}
+
 #undef ACCUM_AT
 #undef WIDE_ACCUM_AT
 
