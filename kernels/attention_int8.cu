@@ -93,8 +93,8 @@ private:
 #pragma unroll
         for (int m = 0; m < kHalves; m++) {
             IntTile scores;
-            // ptxas would keep the fragments of keys for the second half, and spill.
-            if (m > 0) ptx::scheduling_fence();
+            // From sm_90, ptxas would keep the fragments of keys for the second half, and spill.
+            if (__CUDA_ARCH__ >= 900 && m > 0) ptx::scheduling_fence();
             score(scores, m);
             if constexpr (Edge) mask_keys(scores, p_.keys_in_last_tile);
             const float key_scale = shared_.keys.scale(Accumulator::column()) * p_.scale_log2e;

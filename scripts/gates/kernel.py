@@ -18,7 +18,21 @@ from .tools import Unmeasurable
 class KernelKind(Enum):
     GEMM = "GEMM"
     FUSED_DEQUANT = "fused dequantisation"
+    INT4_GEMM = "INT4 GEMM"
     ATTENTION = "attention"
+    INT8_ATTENTION = "8-bit attention"
+
+    @property
+    def is_attention(self) -> bool:
+        return self in (KernelKind.ATTENTION, KernelKind.INT8_ATTENTION)
+
+
+# The first of these that starts a kernel's name gives its kind.
+KINDS = {
+    "attention_int8": KernelKind.INT8_ATTENTION,
+    "attention": KernelKind.ATTENTION,
+    "linear_int4_": KernelKind.INT4_GEMM,
+}
 
 
 @dataclass
@@ -73,8 +87,10 @@ class Kernel:
         return asked is not None and int(asked[1]) >= 2
 
     @cached_property
-    def uses_tensor_cores(self) -> bool:
-        return bool(re.search(r"\b(w|wg)?mma\.", self.ptx)) or any(op.is_mma for op in self.code)
+    def is_bound_by_tensor_cores(self) -> bool:
+        """A quantiser is bound by memory, even if it has MMAs."""
+        has_mmas = bool(re.search(r"\b(w|wg)?mma\.", self.ptx)) or any(op.is_mma for op in self.code)
+        return has_mmas and not self.name.startswith("quantise")
 
     @cached_property
     def native_instruction(self) -> str | None:
@@ -97,9 +113,8 @@ class Kernel:
     @property
     def kind(self) -> KernelKind:
         """Whatever is not named otherwise is held to the GEMM's limits, which are the strictest."""
-        if self.name.startswith("attention"):
-            return KernelKind.ATTENTION
-        return KernelKind.FUSED_DEQUANT if self.module == "qmatmul.cu" else KernelKind.GEMM
+        unnamed = KernelKind.FUSED_DEQUANT if self.module == "qmatmul.cu" else KernelKind.GEMM
+        return next((kind for prefix, kind in KINDS.items() if self.name.startswith(prefix)), unnamed)
 
     @property
     def is_integer(self) -> bool:
@@ -116,7 +131,7 @@ class Kernel:
         # No card halves MMAs on integers, those that accumulate in FP16, or block-scaled ones.
         never_halved = any("F32" not in op.modifiers or "SF" in op.modifiers for op in self.main_loop.mmas)
         rows, cols = self.tile
-        for_full_rate = rows >= 128 if self.kind is KernelKind.ATTENTION else rows * cols >= 256 * 128
+        for_full_rate = rows >= 128 if self.kind.is_attention else rows * cols >= 256 * 128
         return 16 if never_halved or for_full_rate else 32
 
     def _reported(self, pattern: str) -> int:

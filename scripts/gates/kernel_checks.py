@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from math import prod
 
 from . import contraction, native_checks, opcodes
 from .epilogue import Epilogue
@@ -15,7 +16,10 @@ OTHER_PER_MMA = {
     32: {KernelKind.GEMM: 2.0, KernelKind.FUSED_DEQUANT: 4.5, KernelKind.ATTENTION: 5.0},
     16: {KernelKind.GEMM: 1.2, KernelKind.FUSED_DEQUANT: 1.2, KernelKind.ATTENTION: 3.2},
 }
+# These kinds have only integer MMAs, which no card halves. docs/internals/speed-gates.md derives their limits.
+OTHER_PER_INTEGER_MMA = {KernelKind.INT8_ATTENTION: 4.0, KernelKind.INT4_GEMM: 10.0}
 LDMATRIX_PER_MMA = {32: 0.5, 16: 0.38}
+INT8_ATTENTION_LDMATRIX_PER_MMA = 0.41
 FLOP_PER_BYTE = {32: 64, 16: 85}
 INT8_OPERATIONS_PER_BYTE = 128
 HALF_TILE = (64, 128)
@@ -41,7 +45,7 @@ def judge(kernel: Kernel) -> Iterator[Finding]:
             return Finding(rule, kernel.name, kernel.target, str(reason))
 
     yield from (finding(*check) for check in _of_any_kernel(kernel))
-    if kernel.uses_tensor_cores and not kernel.is_fallback:
+    if kernel.is_bound_by_tensor_cores and not kernel.is_fallback:
         # The other checks rest on these two, and even their limits do.
         needs = [
             finding(Rule(2, "launches on the simulator", at_least(1)), lambda: len(kernel.launches)),
@@ -87,15 +91,19 @@ def _of_portable_kernel(k: Kernel) -> Iterator[Check]:
             yield Rule(2, "registers, two blocks of 256", at_most(128)), lambda: k.registers
 
     path = f"{k.cycles}-cycle"
-    yield per_mma(4, f"other per MMA, {path} {k.kind.value}", at_most(OTHER_PER_MMA[k.cycles][k.kind]), is_other)
-    yield per_mma(5, f"ldmatrix per MMA, {path}", at_most(LDMATRIX_PER_MMA[k.cycles]), is_ldmatrix)
+    others = (OTHER_PER_MMA[k.cycles] | OTHER_PER_INTEGER_MMA)[k.kind]
+    yield per_mma(4, f"other per MMA, {path} {k.kind.value}", at_most(others), is_other)
+    if k.kind is KernelKind.INT8_ATTENTION:
+        yield per_mma(5, f"ldmatrix per MMA, {k.kind.value}", at_most(INT8_ATTENTION_LDMATRIX_PER_MMA), is_ldmatrix)
+    else:
+        yield per_mma(5, f"ldmatrix per MMA, {path}", at_most(LDMATRIX_PER_MMA[k.cycles]), is_ldmatrix)
     yield none_in_loop(5, "narrow ldmatrix", lambda op: is_ldmatrix(op) and op.lane_bytes < 16)
 
     if k.tile == SHORT_TILE:
         yield Rule(6, "MMAs between barriers, 96 rows", at_least(24)), loop.mmas_between_barriers
     else:
         yield Rule(6, "MMAs between barriers", at_least(32)), loop.mmas_between_barriers
-    if k.kind is KernelKind.ATTENTION:
+    if k.kind.is_attention:
         yield Rule(6, "independent accumulators, median", at_least(8)), loop.usual_independent_accumulators
     else:
         yield Rule(6, "independent accumulators, fewest", at_least(8)), loop.independent_accumulators
@@ -110,12 +118,12 @@ def _of_portable_kernel(k: Kernel) -> Iterator[Check]:
     # The smaller tiles trade this for fill, which is allowed where N = d. `plan_checks` holds them to those layers.
     if k.tile == SHORT_TILE:
         yield Rule(9, "FLOP per byte loaded, 96 rows", at_least(48)), loop.flop_per_byte
-    elif k.kind is not KernelKind.ATTENTION and not (k.name.startswith("linear_") and k.tile == HALF_TILE):
+    elif not k.kind.is_attention and not (k.name.startswith("linear_") and k.tile == HALF_TILE):
         kind, least = ("INT8", INT8_OPERATIONS_PER_BYTE) if k.is_integer else (path, FLOP_PER_BYTE[k.cycles])
         yield Rule(9, f"FLOP per byte loaded, {kind}", at_least(least)), loop.flop_per_byte
 
     yield Rule(12, "epilogue instructions per accumulator", at_most(20)), lambda: epilogue_per_accumulator(k)
-    if k.kind is not KernelKind.ATTENTION:
+    if not k.kind.is_attention:
         yield native_checks.SERIAL_LOADS, lambda: Epilogue(k.flow, loop.loop).serial_loads()
 
 
@@ -128,7 +136,12 @@ def is_ldmatrix(op: Instruction) -> bool:
 
 
 def epilogue_per_accumulator(k: Kernel) -> float:
-    return Epilogue(k.flow, k.main_loop.loop).instructions() / k.main_loop.accumulators()
+    # These kinds carry their sums in FMAs, so no MMA shows them. Attention's output is as wide as its tile.
+    sums_in_fmas = k.kind in (KernelKind.INT8_ATTENTION, KernelKind.INT4_GEMM)
+    if sums_in_fmas and not prod(k.tile):
+        raise Unmeasurable("its name has no tile")
+    accumulators = prod(k.tile) / k.threads if sums_in_fmas else k.main_loop.accumulators()
+    return Epilogue(k.flow, k.main_loop.loop).instructions() / accumulators
 
 
 def _is_slow_load(op: Instruction) -> bool:

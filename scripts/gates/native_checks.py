@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from . import latency
 from .findings import NONE, Check, Rule, at_least, at_most
 from .flow import Loop
-from .kernel import Kernel, KernelKind
+from .kernel import Kernel
 from .sass import Instruction
 from .tools import Unmeasurable
 
 # By the instruction, and then by the format in a kernel's name.
 OPCODES = {
     "wgmma": {"bf16": "HGMMA", "int8": "IGMMA", "fp8": "QGMMA"},
-    "tcgen05": {"bf16": "UTCHMMA", "int8": "UTCIMMA", "fp8": "UTCQMMA"},
+    "tcgen05": {"bf16": "UTCHMMA", "int8": "UTCIMMA", "fp8": "UTCQMMA", "fp4": "UTCOMMA"},
 }
 ACCUMULATOR_TILE_VALUES = 64  # of a thread
 ACCUMULATOR_TILE_COLUMNS = 128
@@ -22,7 +22,7 @@ SERIAL_LOADS = Rule(12, "serial global loads in a tile's epilogue", at_most(4))
 
 def checks(k: Kernel) -> Iterator[Check]:
     opcodes, loop = OPCODES[str(k.native_instruction)], k.main_loop
-    own = next((opcode for name, opcode in opcodes.items() if f"_{name}_" in k.name), opcodes["bf16"])
+    own = next((opcode for name, opcode in opcodes.items() if f"{name}_" in k.name), opcodes["bf16"])
 
     def count(code: Sequence[Instruction], counts: Callable[[Instruction], bool]) -> Callable[[], float]:
         return lambda: sum(map(counts, code))
@@ -31,7 +31,7 @@ def checks(k: Kernel) -> Iterator[Check]:
     yield Rule(7, "TMA loads, native", at_least(2)), count(k.code, lambda op: op.is_tma_load)
     yield Rule(8, "calls, divisions and FP64 in the loop", NONE), count(loop.body, lambda op: op.is_slow)
     yield Rule(8, "emulated MMAs in the loop", NONE), count(loop.mmas, lambda op: op.name != own)
-    if k.kind is not KernelKind.ATTENTION:
+    if not k.kind.is_attention:
         yield Rule(12, "epilogue instructions per accumulator", at_most(20)), lambda: epilogue_per_accumulator(k)
         yield SERIAL_LOADS, lambda: _serial_loads(k)
 

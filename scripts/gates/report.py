@@ -56,7 +56,7 @@ def gaps(unchecked: Sequence[Unchecked]) -> str:
 
 def figures(kernels: Sequence[Kernel]) -> list[str]:
     """A row for each tensor-core kernel, with the native ones in a table of their own."""
-    judged = (k for k in kernels if k.uses_tensor_cores and not k.is_fallback)
+    judged = (k for k in kernels if k.is_bound_by_tensor_cores and not k.is_fallback)
     by_kind = _grouped(judged, lambda k: k.native_instruction is not None)
     return [_figures(own, NATIVE_FIGURES if is_native else FIGURES) for is_native, own in by_kind.items()]
 
