@@ -14,7 +14,7 @@
 constexpr int kMeasureThreads = 256;
 constexpr int kRoundThreads = kChannels;
 
-// Scales are positive, and so is the product of two.
+// This keeps the product of two scales above zero, so that a masked score stays at minus infinity.
 constexpr float kLeastMagnitude = 1e-12f;
 
 // What some tokens of a head hold in each channel.

@@ -71,7 +71,8 @@ struct Rounded {
 
 impl Rounded {
     fn new([q, k, v]: [Vec<Row>; 3]) -> Self {
-        let mean = weighted_mean(&vec![1.0; k.len()], &k).into_iter().map(|mean| bf16::from_f64(mean).to_f64());
+        let sum = |d: usize| k.iter().map(|key| key[d]).sum::<f64>() as f32;
+        let mean = (0..HEAD_SIZE).map(|d| bf16::from_f32(sum(d) * (k.len() as f32).recip()).to_f64());
         let ends =
             |d: usize| [-largest(v.iter().map(|value| -value[d])) + 0.0, largest(v.iter().map(|value| value[d])) + 0.0];
         let (mean, ranges) = (Row::from_iter(mean), Vec::from_iter((0..HEAD_SIZE).map(ends)));
