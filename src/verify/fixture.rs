@@ -6,7 +6,7 @@ use super::outcome::Tolerance;
 use super::{Outcome, block_scaled};
 use crate::graph::{Graph, Program, Segment};
 use crate::tensor::cpu::Cpu;
-use crate::tensor::op::{Calibration, Op, Weight};
+use crate::tensor::op::{Attention, Calibration, Op, Weight};
 use crate::tensor::{Backend, BufferId, Bytes, DType, Device, HostTensor, View, low_bit, random};
 use crate::{Error, Result};
 
@@ -97,11 +97,7 @@ impl Fixture {
         let parts = self.op().parts();
         if let Some(each) = parts.iter().map(|part| block_scaled::read(&program, part)).collect::<Option<Vec<_>>>() {
             let rows = each.into_iter().collect::<Result<Vec<_>>>()?.concat();
-            return Ok(Outcome {
-                cols: rows[0].len(),
-                values: rows.concat(),
-                tolerance: Tolerance::of(&Op::upcast(parts[0].output().into(), parts[0].output())),
-            });
+            return Ok(Outcome { cols: rows[0].len(), values: rows.concat(), tolerance: Tolerance::EXACT });
         }
         let out = View { rows: self.op().rows(), ..parts[0].output() };
         // An output that must be dense has no guard, but ends where its allocation does.
@@ -116,6 +112,13 @@ impl Fixture {
     /// Returns the CPU's result.
     pub(super) fn expected(&self) -> Result<Vec<f32>> {
         Ok(self.run(&Cpu::detect(), &self.lower(Backend::Cpu))?.values)
+    }
+
+    /// Returns the CPU's result for exact attention, if the operation is attention in 8 bits.
+    pub(super) fn exact_attention(&self) -> Result<Option<Vec<f32>>> {
+        let &Op::Attention(op @ Attention { is_int8: true, .. }) = self.op() else { return Ok(None) };
+        let ops = vec![Attention { is_int8: false, ..op }.into()];
+        Self { sizes: self.sizes.clone(), contents: self.contents.clone(), ops, ..Self::default() }.expected().map(Some)
     }
 
     /// Adds an operation that runs before the one that is checked.

@@ -29,6 +29,9 @@ pub use fixture::{Fixture, Spacing};
 pub use outcome::Outcome;
 pub use self_check::SelfCheck;
 
+/// How close 8-bit attention must come to exact attention in its [`Kind::Real`] cases.
+const LEAST_COSINE: f64 = 0.999;
+
 /// What a case exercises.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -124,12 +127,16 @@ impl Case {
             let Some(first) = variants.first() else { break };
             let near = if spacing == Spacing::Near { &*first.fixture } else { &self.fixture(seed, Spacing::Near) };
             let expected = near.expected()?;
+            let exact = if self.kind == Kind::Real { near.exact_attention()? } else { None };
             // The variants of a linear layer that use one instruction must also agree to the bit.
             let mut firsts = BTreeMap::new();
             for variant in &variants {
                 let context = |cause: Error| Error::new(cause.kind(), format_args!("{variant}: {cause}"));
                 let outcome = variant.run(gpu).map_err(context)?;
                 worst = Some(outcome.compare(&expected).map_err(context)?.max(worst.unwrap_or(0.0)));
+                if let Some(cosine) = exact.as_ref().map(|exact| outcome.cosine(exact)).filter(|&c| c < LEAST_COSINE) {
+                    return Err(context(Error::device(format_args!("its cosine to exact attention is {cosine:.5}"))));
+                }
                 if self.fills_the_card() {
                     variant.repeat(gpu, repeats, &outcome).map_err(context)?;
                 }

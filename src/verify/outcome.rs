@@ -21,10 +21,12 @@ pub(super) struct Tolerance {
 }
 
 impl Tolerance {
+    pub(super) const EXACT: Self = Self { relative: 0.0, of_row: 0.0, absolute: 0.0 };
+
     pub(super) fn of(op: &Op) -> Self {
         const BF16_STEP: f32 = 1.0 / 128.0;
         let (relative, of_row, absolute) = match (op, op.output().dtype) {
-            (Op::Convert(_) | Op::Dequantise(_) | Op::QuantiseHeads(_), _) => (0.0, 0.0, 0.0),
+            (Op::Convert(_) | Op::Dequantise(_) | Op::QuantiseHeads(_), _) => return Self::EXACT,
             // A value that is a step apart in BF16 may round to the next level. In rotated INT8 a row's largest value is
             // 127 levels, and under five deviations.
             (Op::RowNorm(_), DType::I8) => (0.0, 5.0 / 127.0, 0.0),

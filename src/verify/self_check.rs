@@ -136,10 +136,19 @@ fn tiling_of(variant: &Variant) -> Option<Tiling> {
 impl Failure {
     fn new(gpu: &Cuda, case: &Case, variant: &Variant, cause: Error) -> Self {
         let (card, case, kernels) = (gpu.name(), &case.name, variant.to_string());
-        let ways = [("qmatmul", "--flux2-qmatmul 0"), ("attention", "--attn math"), ("conv_tiled", "--conv im2col")];
+        let ways = [
+            ("qmatmul", "--flux2-qmatmul 0"),
+            ("attention_int8", "--attn flash, and without --fast"),
+            ("quantise_heads", "--attn flash, and without --fast"),
+            ("attention", "--attn math"),
+            ("conv_tiled", "--conv im2col"),
+            ("fp4_", "--precision int8"),
+            ("linear_int4", "--precision int8"),
+            ("int4_projecting", "--precision int8"),
+        ];
         Self {
             error: Error::device(format!("{card} fails the self-check of {kernels}, in the case `{case}`: {cause}")),
-            workaround: ways.iter().find(|(kernel, _)| kernels.starts_with(kernel)).map_or("--device cpu", |way| way.1),
+            workaround: ways.iter().find(|(kernel, _)| kernels.contains(kernel)).map_or("--device cpu", |way| way.1),
             tiling: tiling_of(variant),
             is_only_kernel: variant.kernels().len() == 1,
         }

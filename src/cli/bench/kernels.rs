@@ -1,5 +1,8 @@
 //! `fluxcore bench kernels`: times each kernel of a render, on each shape that it has there.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
 use serde::Serialize;
 
 use crate::cli::args::BenchKernelsArgs;
@@ -7,7 +10,7 @@ use crate::cli::console;
 use crate::engine::plan::RenderPlan;
 use crate::flux::models::demo;
 use crate::tensor::Device;
-use crate::tensor::op::{Linear, Op};
+use crate::tensor::op::{HEAD_SIZE, Linear, Op};
 use crate::verify::timing::{self, Trial};
 use crate::{Engine, Precision, Result};
 
@@ -61,6 +64,10 @@ impl Shape {
                 let (keys, head_size, causal) = (op.k.rows, op.head_size, op.causal);
                 Self::Attention { queries: rows, keys, heads: op.q.cols / head_size, head_size, causal }
             }
+            Op::Int8Attention(op) => {
+                let heads = op.out.cols / HEAD_SIZE;
+                Self::Attention { queries: rows, keys: op.keys, heads, head_size: HEAD_SIZE, causal: false }
+            }
             Op::Conv(op) => Self::Conv {
                 height: op.x.rows / op.width,
                 width: op.width,
@@ -88,12 +95,16 @@ impl std::fmt::Display for Shape {
 pub fn kernels(args: BenchKernelsArgs) -> Result<()> {
     let (request, options) = args.render.resolve(&args.model, demo::EXAMPLE)?;
     let engine = Engine::new(options.clone());
-    let (gpu, model, RenderPlan { text, image, pictures, .. }) = engine.graphs(&request, "bench kernels")?;
+    let (gpu, model, RenderPlan { text, image, pictures, sampling, .. }) = engine.graphs(&request, "bench kernels")?;
     let copy_gb_per_second = timing::copy_rate(gpu)? / 1e9;
-    let mma_tflop_per_second = timing::mma_rate(gpu, Precision::Exact)? / 1e12;
-    let is_quantised = request.precision != Precision::Exact;
-    let quantised_mma_tflop_per_second =
-        is_quantised.then(|| timing::mma_rate(gpu, request.precision)).transpose()?.map(|rate| rate / 1e12);
+    let mut peaks = HashMap::new();
+    let mut peak_of = |precision| match peaks.entry(precision) {
+        Entry::Occupied(known) => Ok(*known.get()),
+        Entry::Vacant(new) => timing::mma_rate(gpu, precision).map(|rate| *new.insert(rate / 1e12)),
+    };
+    let mma_tflop_per_second = peak_of(Precision::Exact)?;
+    let is_quantised = sampling.precision != Precision::Exact;
+    let quantised_mma_tflop_per_second = is_quantised.then(|| peak_of(sampling.precision)).transpose()?;
 
     let text = (!options.text_encoders_on_cpu).then(|| ("encode", text.graph.ops(text.encode)));
     let pictures = pictures.iter().map(|(picture, _)| ("encode input", picture.graph.ops(picture.encode)));
@@ -111,8 +122,8 @@ pub fn kernels(args: BenchKernelsArgs) -> Result<()> {
             }
             let (seconds, flop) = (Trial::new(gpu, std::slice::from_ref(op))?.seconds()?, op.flop() as f64);
             let (tflop, gb) = (flop / seconds / 1e12, op.bytes() as f64 / seconds / 1e9);
-            let is_quantised = op.as_linear().is_some_and(|layer| layer.x.dtype.has_trailer());
-            let peak = quantised_mma_tflop_per_second.filter(|_| is_quantised).unwrap_or(mma_tflop_per_second);
+            let otherwise = if matches!(op, Op::Int8Attention(_)) { Precision::Int8 } else { Precision::Exact };
+            let peak = peak_of(op.as_linear().map_or(otherwise, |layer| layer.precision))?;
             let (tflop_per_second, gb_per_second) = ((flop > 0.0).then_some(tflop), (flop == 0.0).then_some(gb));
             let share_of_ceiling = if flop > 0.0 { tflop / peak } else { gb / copy_gb_per_second };
             let count = 1;
@@ -137,7 +148,7 @@ impl Report {
         let Self { model, device, copy_gb_per_second: copy, mma_tflop_per_second: mma, .. } = self;
         let title = format!("{model} on {device}, which copies {copy:.0} GB/s and multiplies {mma:.0} TFLOP/s");
         let (mut lines, quantised) = (vec![title], self.quantised_mma_tflop_per_second);
-        lines.extend(quantised.map(|rate| format!("In 8 bits it multiplies {rate:.0} TFLOP/s")));
+        lines.extend(quantised.map(|rate| format!("In the precision of its blocks it multiplies {rate:.0} TFLOP/s")));
         lines.extend(self.simulated.then(|| console::SIMULATED.into()));
         for rows in self.kernels.chunk_by(|a, b| a.stage == b.stage) {
             let total: f64 = rows.iter().map(|row| row.count as f64 * row.seconds).sum();

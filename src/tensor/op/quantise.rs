@@ -8,7 +8,7 @@ use crate::tensor::low_bit::{BAND_ROWS, run_length};
 use crate::tensor::{DType, View};
 
 /// The arithmetic of the transformer's blocks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
