@@ -20,7 +20,9 @@ class Epilogue:
         # Only a tile that overhangs the last column stores values one by one, and it has loops of its own.
         stores = {at: code[at].lane_bytes for at in region if code[at].stores_global}
         widest = max(stores.values(), default=0)
-        narrow = {at for at, width in stores.items() if width < widest}
+        # A loop that writes NVFP4 has less to store.
+        quantising = {at for loop in loops if any("E2M1" in code[i].opcode for i in loop.body) for at in loop.body}
+        narrow = {at for at, width in stores.items() if width < widest} - quantising
         ragged = narrow.union(*(loop.body for loop in loops if loop.body & narrow))
         self._entries, self._region = flow.entries(region), region - ragged
 

@@ -64,8 +64,10 @@ struct BlockStore {
     // Every lane of a warp must call this, since two neighbours share a block.
     DEVICE void write_nvfp4(u32 row, u32 column, const Vec8& v, float inverse_outer) const {
         const Nvfp4Block block(lane_reduce<2>(largest_or_nan(v), MaxOrNan{}), inverse_outer);
-        if (row / kBandRows >= blocks.rows || column / 2 >= codes.cols) return;
-        if (row < codes.rows) *reinterpret_cast<u32*>(codes.row(row) + column / 2) = block.codes(v);
-        if (lane_id() % 2 == 0) *scale_byte(row, column) = block.bits;
+        const bool is_inside = column / 2 < codes.cols,
+                   has_scale = (is_inside & lane_id() % 2 == 0) & row < blocks.rows * kBandRows;
+        ptx::store_if(is_inside & row < codes.rows, reinterpret_cast<u32*>(codes.row(row) + column / 2),
+                      block.codes(v));
+        ptx::store_if(has_scale, scale_byte(row, column), block.bits);
     }
 };

@@ -9,7 +9,7 @@
 
 // Sink: NVFP4 with a fixed outer scale. It rounds to BF16 first, and so gives the bits of a separate quantisation.
 struct Nvfp4Sink {
-    const BlockStore& store;
+    const BlockStore store;
 
     // Lanes shuffle as they write, so all must be given a row, even past the last.
     DEVICE int rows() const { return 0x7fffffff; }

@@ -24,7 +24,7 @@ struct WarpScales {
 // A `Format` has:
 //
 //     chunk_at(place)                              which chunk of a tile to put at each place in shared memory
-//     multiply_run(accum, a, b, x_scales, scales)  adds one run, where `a(m)` loads a fragment
+//     multiply_run(accum, a, b, x_scales, scales)  adds one run, where `a(m)` and `b(n)` load fragments
 template <class Format>
 class BlockScaledGemm {
 public:
@@ -90,9 +90,7 @@ private:
             stage = stage == kLastStage ? 0 : stage + kStageBytes;
 #pragma unroll
             for (int run = 0; run < kRuns; run++) {
-                FragmentB b[T::kWarpN / 16];
-#pragma unroll
-                for (int n = 0; n < T::kWarpN / 16; n++) b[n] = read_b.b(tile_b(stage), n, run);
+                const auto b = [&](int n) { return read_b.b(tile_b(stage), n, run); };
                 const auto a = [&](int m) { return read_a.a(tile_a(stage), m, run); };
                 Format::multiply_run(accum, a, b, WarpScales{scales(stage, T::warp_m() / 2, run), T::warp_m() % 2 == 1},
                                      WarpScales{scales(stage, 2 + T::warp_n(), run), has_upper_weights_});
