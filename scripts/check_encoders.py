@@ -6,9 +6,6 @@
 Trained encoders have activations in the tens of thousands, which random checkpoints lack. The reference is float32, and
 fluxcore, which works in BF16, passes if it is no further from that than transformers' own BF16 run, give or take a
 quarter. The error is each row's distance over its length, averaged over the rows.
-
-It then gives the error with every linear layer in INT8 and in FP8, on the CPU, with no verdict. A render never runs its
-encoders so, but they show what each arithmetic does to trained weights and their outliers.
 """
 
 import argparse
@@ -149,9 +146,6 @@ def main() -> None:
                     failures += not passed
                     verdict = "ok" if passed else "FAILED"
                     print(f"  {name:28}{rows:8} {error:.2%}, transformers in BF16 {theirs[rows]:.2%}  {verdict}")
-            for precision in ("int8", "fp8"):
-                for rows, error in errors(case, encode(case, "cpu", precision)[1], expected).items():
-                    print(f"  {'CPU, ' + precision:28}{rows:8} {error:.2%}")
     sys.exit(1 if failures else 0)
 
 

@@ -26,7 +26,7 @@ struct Input {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let [_, kind, path, device, precision] = &Vec::from_iter(std::env::args())[..] else {
-        return Err("usage: encode t5|language CHECKPOINT cpu|cuda exact|int8|fp8".into());
+        return Err("usage: encode t5|language CHECKPOINT cpu|cuda PRECISION".into());
     };
     let Input { ids, real } = serde_json::from_reader(io::stdin())?;
     let (tokens, file) = (Tokens { ids, real, ..Tokens::default() }, Checkpoint::open(path.as_ref())?);

@@ -1,6 +1,7 @@
 """What is checked and timed, with the most valuable result first."""
 
 import json
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ Data = dict[str, Any]
 class Workload:
     name: str
     tag: str
-    precision: str = "exact"
+    flags: tuple[str, ...] = ()
 
     @property
     def model(self) -> str:
@@ -32,10 +33,12 @@ class Workload:
 
 
 DEV = Workload("FLUX.1 dev, BF16", "flux-dev:bf16")
-DEV_FP8 = Workload("FLUX.1 dev, FP8", "flux-dev:bf16", "fp8")
+DEV_FP8 = Workload("FLUX.1 dev, FP8", "flux-dev:bf16", ("--precision", "fp8"))
 KLEIN = Workload("Klein 4B, Q8_0", "flux2-klein:q8")
 DEV_Q8 = Workload("FLUX.1 dev, Q8_0", "flux-dev:q8")
-DEV_INT8 = Workload("FLUX.1 dev, INT8", "flux-dev:bf16", "int8")
+DEV_INT8 = Workload("FLUX.1 dev, INT8", "flux-dev:bf16", ("--precision", "int8"))
+DEV_FAST = Workload("FLUX.1 dev, fast", "flux-dev:bf16", ("--fast",))
+DEV_FP4 = Workload("FLUX.1 dev, NVFP4", "flux-dev:nvfp4", ("--precision", "fp4", "--fast"))
 
 
 def timed(workload: Workload, tuned: bool = False) -> str:
@@ -60,7 +63,7 @@ class Check:
 
     def stages(self) -> Iterator[Stage]:
         yield Stage("admission", self.admission, 180)
-        for workload in (DEV, DEV_FP8, KLEIN, DEV_Q8):
+        for workload in (DEV, DEV_FP8, KLEIN, DEV_FAST, DEV_FP4, DEV_Q8):
             yield Stage(timed(workload), partial(self.time, workload))
 
         yield Stage("full-card cases against the CPU", partial(self.verify, ["full card", "--rounds", "1"]))
@@ -71,7 +74,7 @@ class Check:
             yield Stage(f"tune {workload.name}", partial(self.tune, workload))
             yield Stage(timed(workload, tuned=True), partial(self.time, workload))
 
-        for workload in (DEV, DEV_FP8):
+        for workload in (DEV, DEV_FAST, DEV_FP4):
             yield Stage(f"kernels of {workload.name}, beside PyTorch", partial(self.compare_kernels, workload))
         for workload in (DEV, KLEIN):
             yield Stage(in_pytorch(workload), partial(self.time_peer, workload), 180)
@@ -82,12 +85,14 @@ class Check:
     def the_rest(self) -> Iterator[Stage]:
         if self.model:
             yield Stage(f"{self.model[0]} repeats", self.render_own_model, 180)
+            yield Stage(f"{self.model[0]}, fast", self.time_own_model, 120)
         from_ram = ["--offload", "--keep-te-ram", "1"]
         through_staging = ["--offload", "--max-pinned-ram", "0"]
         for name, flags, ways in [
             ("exact", [], [from_ram, through_staging]),
             ("int8", ["--precision", "int8"], [from_ram]),
             ("fp8", ["--precision", "fp8"], [from_ram]),
+            ("fast", ["--fast"], [from_ram]),
             ("step cache", ["--steps", "12", "--step-cache", "0.1"], [from_ram]),
         ]:
             yield Stage(f"the demo repeats and streams, {name}", partial(self.same_bytes, "demo", flags, [[], *ways]))
@@ -108,15 +113,17 @@ class Check:
         return ["--width", "32", "--height", "16"] if self.is_rehearsal else []
 
     def request(self, workload: Workload) -> list[str]:
+        if self.is_rehearsal and workload == DEV_FP4:
+            raise Skipped("the demo has no NVFP4 file")
         model = ["demo", "--steps", "2", *self.demo_size] if self.is_rehearsal else [workload.tag]
-        return [*model, "--precision", workload.precision]
+        return [*model, *workload.flags]
 
     def fluxcore(self, shell: Shell, *arguments: str | Path, echo: bool = True) -> bytes:
         try:
             return shell.run(self.binary, *arguments, echo=echo)
         except Failed as failure:
-            if "FP8 kernels run only on" in str(failure):
-                raise Skipped("this card has no FP8") from None
+            if lacking := re.search(r"(FP\d) kernels run only on", str(failure)):
+                raise Skipped(f"this card has no {lacking[1]}") from None
             raise
 
     def bench(self, shell: Shell, data: Data, *arguments: str) -> None:
@@ -228,6 +235,12 @@ class Check:
             raise Skipped("it needs a real card, and compute-sanitizer on the path")
         memcheck = (tool, "--error-exitcode", "1", "--target-processes", "all")
         shell.run(*memcheck, self.binary, "verify", "--rounds", "1", "--effort", "quick")
+
+    def time_own_model(self, shell: Shell, data: Data) -> None:
+        """No tag is in INT4, so only a file that the user brings can time those kernels."""
+        request = ("bench", "render", *self.model, "--fast", "--repeats", "1", "--json")
+        data.update(json.loads(self.fluxcore(shell, *request, echo=False)))
+        shell.say(f"ms: step {data['step']['seconds'] * 1e3:.1f}")
 
     def render_own_model(self, shell: Shell, _: Data) -> None:
         model, *flags = self.model

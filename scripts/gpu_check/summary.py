@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .runner import Result, Status
-from .stages import DEV, DEV_FP8, DEV_INT8, DEV_Q8, KLEIN, in_pytorch, timed
+from .stages import DEV, DEV_FAST, DEV_FP4, DEV_FP8, DEV_INT8, DEV_Q8, KLEIN, in_pytorch, timed
 
 FORMAT = 1
 HEADINGS = ("1024x1024, ms", "ours", "tuned", "PyTorch", "compiled", "ratio", "MHz", "W")
@@ -34,7 +34,7 @@ def rows(results: Sequence[Result]) -> Iterator[Row]:
     def milliseconds(result: Result, key: str) -> float | None:
         return 1e3 * result.data[key]["seconds"] if key in result.data else None
 
-    steps = [(workload, "step") for workload in (DEV, DEV_Q8, DEV_FP8, DEV_INT8, KLEIN)]
+    steps = [(workload, "step") for workload in (DEV, DEV_Q8, DEV_FP8, DEV_INT8, DEV_FAST, DEV_FP4, KLEIN)]
     for workload, key in [*steps, (KLEIN, "total")]:
         runs = [find(timed(workload, tuned)) for tuned in (False, True)]
         # The time of a render that gave a wrong picture is no result.
