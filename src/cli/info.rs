@@ -88,9 +88,10 @@ impl ModelReport {
             lines.push(Line::default());
             lines.extend(files.iter().map(|file| {
                 let gated = if file.gated { ", gated" } else { "" };
-                let state = match (file.present, file.repo.zip(file.bytes)) {
+                let size = file.bytes.map_or("a file of unknown size".into(), |bytes| ByteSize(bytes).to_string());
+                let state = match (file.present, file.repo) {
                     (true, _) => String::new(),
-                    (false, Some((repo, bytes))) => format!(" (to download: {} from {repo}{gated})", ByteSize(bytes)),
+                    (false, Some(repo)) => format!(" (to download: {size} from {repo}{gated})"),
                     (false, None) => " (missing)".into(),
                 };
                 (part.name().to_owned(), format!("{}{state}", file.path))

@@ -19,9 +19,13 @@ pub fn list(args: ListArgs) -> Result<()> {
     };
     let mut rows = vec![row(["NAME", "SIZE", "TO DOWNLOAD", "GATED", "DESCRIPTION"])];
     for entry in &entries {
-        let [size, remaining] = [entry.size_bytes, entry.remaining_download_bytes].map(|n| ByteSize(n).to_string());
+        let [size, remaining] = [entry.size_bytes, entry.remaining_download_bytes].map(size);
         let remaining = if entry.downloaded { "installed" } else { &remaining };
         rows.push(row([&entry.name, &size, remaining, if entry.gated { "yes" } else { "no" }, entry.description]));
     }
     print(&rows.join("\n"))
+}
+
+fn size(bytes: Option<u64>) -> String {
+    bytes.map_or("unknown".into(), |bytes| ByteSize(bytes).to_string())
 }

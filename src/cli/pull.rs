@@ -69,6 +69,8 @@ enum Phase {
     Waiting,
     Checking,
     Running,
+    /// A file of unknown size is arriving.
+    Unsized,
 }
 
 struct DownloadDisplay<'a> {
@@ -80,13 +82,16 @@ struct DownloadDisplay<'a> {
 impl DownloadDisplay<'_> {
     fn show(&mut self, event: Download) {
         match event {
-            Download::Planned { files, bytes } => {
+            Download::Planned { files, bytes, has_all_sizes } => {
                 let files = if files == 1 { "1 file".into() } else { format!("{files} files") };
-                log::info!("downloading {files}, {}, into {}", ByteSize(bytes), self.models_dir.display());
+                let size = if has_all_sizes { ByteSize(bytes).to_string() } else { "of unknown size".into() };
+                log::info!("downloading {files}, {size}, into {}", self.models_dir.display());
             }
             Download::Waiting { path } => self.advance(path, Phase::Waiting, 0, 0),
             Download::Checking { path, done, total } => self.advance(path, Phase::Checking, done, total),
-            Download::Running { path, done, total } => self.advance(path, Phase::Running, done, total),
+            Download::Running { path, done, total, has_size } => {
+                self.advance(path, if has_size { Phase::Running } else { Phase::Unsized }, done, total);
+            }
             Download::Finished { path, bytes, elapsed } => {
                 self.clear();
                 let name = path.strip_prefix(self.models_dir).unwrap_or(path).display();
@@ -105,7 +110,7 @@ impl DownloadDisplay<'_> {
         self.clear();
         match phase {
             Phase::Waiting => log::info!("waiting for another process, which is downloading {name}"),
-            Phase::Running if done > 0 => log::info!("resuming {name} after {}", ByteSize(done)),
+            Phase::Running | Phase::Unsized if done > 0 => log::info!("resuming {name} after {}", ByteSize(done)),
             _ => {}
         }
         let bar = new_bar(phase, done, total);
@@ -131,6 +136,7 @@ fn new_bar(phase: Phase, done: u64, total: u64) -> ProgressBar {
         Phase::Running => {
             "{bar:16} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left  {wide_msg}"
         }
+        Phase::Unsized => "{spinner} {decimal_bytes}, {decimal_bytes_per_sec}  {wide_msg}",
     };
     let bar = console::new_bar(template, total, done);
     // Bytes that were here already say nothing of the rate.

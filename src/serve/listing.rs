@@ -15,9 +15,10 @@ use crate::engine::resolve::settings::{GUIDANCE, MAX_SIDE, STEPS};
 use crate::flux::models::{Guidance, demo};
 use crate::flux::nn::TOKEN_PIXELS;
 
-/// Lists every tag, as mold does, whether or not it is installed.
+/// Lists every tag, as mold does, whether or not it is installed. mold's client needs a number for each size, so a tag
+/// is left out while its size is unknown.
 pub async fn for_mold(State(server): Shared) -> Result<Json<Value>, Failure> {
-    let list = move || server.registry.models().iter().map(|served| described(&server, served)).collect();
+    let list = move || server.registry.models().iter().filter_map(|served| described(&server, served)).collect();
     run_blocking(move || Ok(Json(list()))).await
 }
 
@@ -41,12 +42,12 @@ fn sizes(served: &ServedModel) -> &'static [[u32; 2]] {
     if served.name == demo::NAME { &[[demo::SIDE; 2]] } else { served.model.kind.profile().recommended_sizes }
 }
 
-fn described(server: &Server, served: &ServedModel) -> Value {
+fn described(server: &Server, served: &ServedModel) -> Option<Value> {
     let ServedModel { name, model, is_installed, tag } = served;
     let (profile, sizes) = (model.kind.profile(), sizes(served));
     let workers = Vec::from_iter(server.pool.statuses().into_iter().filter(|own| own.model.as_ref() == Some(name)));
     let (size, remaining) =
-        tag.as_ref().map_or((0, 0), |(_, entry)| (entry.size_bytes, entry.remaining_download_bytes));
+        tag.as_ref().map_or(Some((0, 0)), |(_, entry)| entry.size_bytes.zip(entry.remaining_download_bytes))?;
     let repo = tag.as_ref().and_then(|(tag, _)| tag.components().next()).map_or("", |(_, own)| &own.files[0].repo);
     let description = match tag {
         Some(_) => model.description.clone(),
@@ -54,7 +55,7 @@ fn described(server: &Server, served: &ServedModel) -> Value {
         None => format!("{} from the server's own files", model.kind),
     };
     let recipe = recipe(served, server.registry.has_loras());
-    json!({
+    Some(json!({
         "name": name,
         "family": profile.family,
         "description": description,
@@ -79,7 +80,7 @@ fn described(server: &Server, served: &ServedModel) -> Value {
             "default_recipe_id": "default",
             "recipes": [recipe],
         },
-    })
+    }))
 }
 
 fn mode(is_adjustable: bool) -> &'static str {

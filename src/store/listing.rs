@@ -17,9 +17,9 @@ pub struct Entry {
     /// Whether any of the tag's files needs a token.
     pub gated: bool,
     pub downloaded: bool,
-    /// The catalogue's size of all the tag's files, shared ones included.
-    pub size_bytes: u64,
-    pub remaining_download_bytes: u64,
+    /// The size of all the tag's files, shared ones included. It is `None` while that of any is unknown.
+    pub size_bytes: Option<u64>,
+    pub remaining_download_bytes: Option<u64>,
     pub lacks_embedders: bool,
     pub default_steps: u32,
     pub default_guidance: f32,
@@ -60,7 +60,7 @@ impl Entry {
             licence: &model.licence,
             gated: files.clone().any(|file| file.gated),
             downloaded: missing.is_empty(),
-            size_bytes: files.map(|file| file.bytes).sum(),
+            size_bytes: files.map(|file| store.size(file)).sum(),
             remaining_download_bytes: missing.iter().map(|file| store.remaining_bytes(file)).sum(),
             lacks_embedders: model.lacks_embedders,
             default_steps: model.steps,

@@ -3,6 +3,7 @@
 //! The models folder is by default mold's own, so being in it does not make a file ours. Only a file that has a receipt
 //! is ever removed, and none is ever replaced.
 
+mod damage;
 mod listing;
 mod mold;
 mod pull;
@@ -14,9 +15,9 @@ mod variants;
 use std::path::{Path, PathBuf};
 
 use self::tags::transformer;
-use crate::Options;
 use crate::flux::models::catalogue::{Component, File, Tag};
 use crate::io::hub::{Partial, cache};
+use crate::{Error, Options};
 pub(crate) use listing::Entry;
 pub(crate) use remove::{Reason, Removal};
 pub(crate) use variants::Variants;
@@ -34,8 +35,8 @@ impl<'a> Store<'a> {
         Self { options }
     }
 
-    /// Looks in the models folder, in mold's, and then in the Hugging Face caches. A file of any size counts: the
-    /// catalogue's may be stale, and the loaders say what is wrong with a damaged one.
+    /// Looks in the models folder, in mold's, and then in the Hugging Face caches. The catalogue's size may be
+    /// stale, so a file of another size counts, and `pull` warns of it. A file of unknown size counts only if it is whole.
     pub fn find(&self, file: &File) -> Option<PathBuf> {
         let mut whole =
             self.folders().filter(|folder| folder.join(&file.path).is_file() && !is_unfinished(folder, file));
@@ -57,9 +58,20 @@ impl<'a> Store<'a> {
         sources.find_map(|tag| self.locate(transformer(tag))?.into_iter().next())
     }
 
-    /// Returns the bytes left to download of a file that is not found, by the catalogue's size.
-    pub fn remaining_bytes(&self, file: &File) -> u64 {
-        file.bytes.saturating_sub(Partial::size_for(&self.target(file)).unwrap_or(0))
+    /// Returns a file's size by the catalogue, or else by the copy that is here, or by its unfinished download.
+    pub fn size(&self, file: &File) -> Option<u64> {
+        let found = || Some(self.find(file)?.metadata().ok()?.len());
+        file.bytes.or_else(found).or_else(|| Partial::total_for(&self.target(file)))
+    }
+
+    /// Returns the bytes left to download of a file that is not found, if its size is known.
+    pub fn remaining_bytes(&self, file: &File) -> Option<u64> {
+        Some(self.size(file)?.saturating_sub(Partial::size_for(&self.target(file)).unwrap_or(0)))
+    }
+
+    /// Returns why the file in the models folder does not count, if that is for its content.
+    pub fn damage(&self, file: &File) -> Option<Error> {
+        damage::of(&self.options.models_dir, file)
     }
 
     /// Returns the path that a file is downloaded to.
@@ -74,5 +86,5 @@ impl<'a> Store<'a> {
 }
 
 fn is_unfinished(folder: &Path, file: &File) -> bool {
-    mold::marker(folder, file).is_some() && !receipt::is_ours(folder, file)
+    mold::marker(folder, file).is_some() && !receipt::is_ours(folder, file) || damage::of(folder, file).is_some()
 }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::damage;
 use super::tags::{transformer, users};
 use crate::flux::models::catalogue::File;
 
@@ -21,6 +22,9 @@ pub fn marker(models_dir: &Path, file: &File) -> Option<PathBuf> {
         marker.exists().then_some(marker)
     };
     // A shared file has no marker of its own, and an unfinished pull of one tag must not hide it from the others.
-    let is_short = || path.metadata().is_ok_and(|metadata| metadata.len() < file.bytes);
+    let is_short = || match file.bytes {
+        Some(bytes) => path.metadata().is_ok_and(|metadata| metadata.len() < bytes),
+        None => damage::of(models_dir, file).is_some(),
+    };
     beside(file).or_else(|| is_short().then(|| users(file).find_map(|tag| beside(transformer(tag).files.first()?)))?)
 }

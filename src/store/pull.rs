@@ -24,9 +24,9 @@ impl Store<'_> {
     fn warn_unless_pinned(&self, file: &File) {
         let Some(path) = self.find(file) else { return };
         let hashes = receipt::sha256(&self.options.models_dir, file).zip(file.sha256.as_ref());
-        let difference = match (hashes, path.metadata().map(|found| found.len())) {
+        let difference = match (hashes, path.metadata().ok().map(|found| found.len()).zip(file.bytes)) {
             (Some((found, pinned)), _) if found != *pinned => format!("its SHA-256 is {found}, not {pinned}"),
-            (_, Ok(bytes)) if bytes != file.bytes => format!("it has {bytes} bytes, not {}", file.bytes),
+            (_, Some((found, pinned))) if found != pinned => format!("it has {found} bytes, not {pinned}"),
             _ => return,
         };
         let hint = format!("If {} has replaced it, pictures may differ", file.repo);
@@ -52,7 +52,8 @@ impl Store<'_> {
         let plan = missing.iter().map(|&file| Ok((file, client.head(remote(file), report)?)));
         let plan = plan.collect::<Result<Vec<_>>>()?;
         let bytes = self.check_disk_space(&plan)?;
-        report(Download::Planned { files: plan.len(), bytes })?;
+        let has_all_sizes = plan.iter().all(|(file, reported)| reported.bytes.or(file.bytes).is_some());
+        report(Download::Planned { files: plan.len(), bytes, has_all_sizes })?;
         plan.iter().try_for_each(|(file, reported)| self.fetch(&client, file, reported, report))
     }
 
@@ -81,12 +82,13 @@ impl Store<'_> {
         let fault = match mold::marker(&self.options.models_dir, file) {
             _ if !target.exists() => "is a link to a file that does not exist. Repair it or remove it".into(),
             Some(marker) if target.is_file() => format!("{unfinished}, or remove this file and {}", marker.display()),
-            _ => "is not a regular file. Move it away".into(),
+            _ => return Err(self.damage(file).unwrap_or(Error::file(&target, "is not a regular file. Move it away"))),
         };
         Err(Error::file(&target, fault))
     }
 
-    /// Checks the free space, and returns the bytes to fetch. Links and mounts may put the files on several disks.
+    /// Checks the free space, and returns the bytes to fetch, as far as sizes are known. Links and mounts may put the
+    /// files on several disks.
     fn check_disk_space(&self, plan: &[(&File, Content)]) -> Result<u64> {
         let (mut disks, mut total) = (BTreeMap::new(), 0u64);
         for (file, reported) in plan {
@@ -96,7 +98,7 @@ impl Store<'_> {
             // Free space is read first, so that what another process adds meanwhile is not counted twice.
             let (_, _, needed) = disks.entry(device).or_insert_with(|| (folder.to_owned(), free_bytes(folder), 0u64));
             let here = Partial::size_for(&target).or_else(|| Some(target.metadata().ok()?.len()));
-            let remaining = reported.bytes.unwrap_or(file.bytes).saturating_sub(here.unwrap_or(0));
+            let remaining = reported.bytes.or(file.bytes).map_or(0, |size| size.saturating_sub(here.unwrap_or(0)));
             (*needed, total) = (needed.saturating_add(remaining), total.saturating_add(remaining));
         }
         for (folder, free, needed) in disks.into_values() {

@@ -54,7 +54,7 @@ pub struct FileReport {
     pub path: String,
     pub present: bool,
     pub repo: Option<&'static str>,
-    /// The size of the published file.
+    /// The size of the published file, if it is known.
     pub bytes: Option<u64>,
     pub gated: bool,
 }
@@ -92,7 +92,7 @@ pub fn parts(store: Store, model_files: &ModelFiles) -> Vec<PartReport> {
                 path: shown(store.find(file).unwrap_or_else(|| store.target(file))),
                 present: store.find(file).is_some(),
                 repo: Some(&file.repo),
-                bytes: Some(file.bytes),
+                bytes: store.size(file),
                 gated: file.gated,
             })),
             Location::Path(path) => {
@@ -102,7 +102,14 @@ pub fn parts(store: Store, model_files: &ModelFiles) -> Vec<PartReport> {
         };
         let is_base = model_files.model.kind == Kind::KleinBase;
         let opened = (part.is_network() && files.iter().all(|file| file.present)).then(|| model_files.network(part));
-        let problem = opened.as_ref().and_then(|opened| opened.as_ref().err()).map(ToString::to_string);
+        let damage = || match location {
+            Location::Published(component) if store.locate(component).is_none() => {
+                component.files.iter().find_map(|file| store.damage(file))
+            }
+            _ => None,
+        };
+        let problem = opened.as_ref().and_then(|opened| opened.as_ref().err().cloned()).or_else(damage);
+        let problem = problem.map(|error| error.to_string());
         let inspect = |stored| Inspection::new(stored, part, is_base, |stored| load_part(model_files, part, stored));
         let checkpoint = opened.and_then(Result::ok).map(inspect);
         PartReport { part, files, checkpoint, problem }

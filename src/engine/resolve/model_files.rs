@@ -205,7 +205,7 @@ impl<'a> ModelFiles<'a> {
             let variant = variant.map(|variant| format!(" --{encoder}-variant {}", variant.name)).unwrap_or_default();
             let pull = format!("fluxcore pull {tag}{variant}");
             let fix = format!("{name} needs it: run `{pull}`, or name another with {flag} or --models-dir");
-            Error::file(&self.store.target(file), "no such file").and(fix)
+            self.store.damage(file).unwrap_or_else(|| Error::file(&self.store.target(file), "no such file").and(fix))
         };
         component.files.iter().map(|file| self.store.find(file).ok_or_else(|| absent(file))).collect()
     }
@@ -281,7 +281,8 @@ fn cheapest_tag(model: &'static Model, store: &Store) -> Tag {
     let cost = |tag: &Tag| {
         let files = tag.components().skip(1).flat_map(|(_, component)| &component.files);
         let absent = Vec::from_iter(files.filter(|file| store.find(file).is_none()));
-        (absent.iter().any(|file| file.gated), absent.iter().map(|file| file.bytes).sum::<u64>())
+        let bytes = absent.iter().map(|file| file.bytes).sum::<Option<u64>>();
+        (absent.iter().any(|file| file.gated), bytes.unwrap_or(u64::MAX))
     };
     model.tags().min_by_key(cost).expect("every model has a tier")
 }

@@ -64,11 +64,26 @@ impl<'a> Client<'a> {
         Ok(Self { agent, endpoint, origin, token, has_answered: Cell::new(false), has_warned: Cell::new(false) })
     }
 
-    /// Asks whether a file may be downloaded, and what it holds.
+    /// Asks whether a file may be downloaded, and what it holds. It fails if nothing could show that a copy is whole.
     pub fn head(&self, file: RemoteFile, report: Report) -> Result<Content> {
+        let mut content = self.headers(Method::HEAD, file, report)?;
+        let lacks_size = |content: &Content| content.bytes.or(file.bytes).is_none();
+        if lacks_size(&content) {
+            // Some mirrors give the size only with the body.
+            content.fill(&self.headers(Method::GET, file, report)?);
+        }
+        if lacks_size(&content) && content.hash.is_none() && file.sha256.is_none() {
+            let cause = "the server reports no hash or size, and the catalogue has none, so it cannot be checked";
+            return Err(Failure::permanent(cause, "Name another hub in HF_ENDPOINT").into_error(file));
+        }
+        Ok(content)
+    }
+
+    /// Returns what the headers of a response say. Its body is not read.
+    fn headers(&self, method: Method, file: RemoteFile, report: Report) -> Result<Content> {
         let mut backoff = Backoff::default();
         loop {
-            match self.request(Method::HEAD, file, 0) {
+            match self.request(method.clone(), file, 0) {
                 Ok(reply) => return Ok(reply.content),
                 Err(failure) => backoff.pause(file, failure, report)?,
             }

@@ -99,8 +99,9 @@ impl Transfer<'_> {
         let (mut body, mut buffer) = (response.into_body().into_reader().take(remaining), vec![0; BUFFER_BYTES]);
         loop {
             let done = self.partial.len();
-            let total = content.bytes.unwrap_or(self.file.bytes.max(done));
-            (self.report)(Download::Running { path: self.partial.target(), done, total })?;
+            let size = content.bytes.or(self.file.bytes);
+            let (total, has_size) = (size.unwrap_or(0).max(done), size.is_some());
+            (self.report)(Download::Running { path: self.partial.target(), done, total, has_size })?;
             let broke = |how: &str| Failure::interrupted(format_args!("the connection broke at byte {done}: {how}"));
             match body.read(&mut buffer) {
                 Ok(0) if content.bytes.is_some_and(|bytes| done < bytes) => return Err(broke("the server closed it")),
@@ -132,7 +133,7 @@ impl Transfer<'_> {
                 format_args!("the server reports no hash, and it does not have the known hash {}", hash.hex()),
                 "It is corrupt or has been replaced: try again, or name another hub in HF_ENDPOINT",
             )),
-            (None, None) if content.bytes.is_none() && self.partial.len() != self.file.bytes => {
+            (None, None) if content.bytes.is_none() && Some(self.partial.len()) != self.file.bytes => {
                 Err(in_transit(1, "the server reports no hash or size, and it does not have the known size"))
             }
             _ => Ok(()),

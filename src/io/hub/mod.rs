@@ -73,8 +73,10 @@ pub enum Download<'a> {
     Planned {
         /// How many files are missing.
         files: usize,
-        /// Bytes to fetch for all of them.
+        /// Bytes to fetch for all of them whose size is known.
         bytes: u64,
+        /// Whether the hub or the catalogue gives the size of each.
+        has_all_sizes: bool,
     },
     /// Another process is downloading a file. This repeats until it stops.
     #[non_exhaustive]
@@ -99,8 +101,10 @@ pub enum Download<'a> {
         path: &'a Path,
         /// Bytes so far. It falls if the file has to be started again.
         done: u64,
-        /// Bytes in the file.
+        /// Bytes in the file, or `done` if its size is unknown.
         total: u64,
+        /// Whether the hub or the catalogue gives the file's size.
+        has_size: bool,
     },
     /// A file is whole, verified and in place.
     #[non_exhaustive]
@@ -127,7 +131,7 @@ pub(crate) struct RemoteFile<'a> {
     /// The path within the repository.
     pub name: &'a str,
     /// The size and the hash in the catalogue. Both count only if the hub does not say.
-    pub bytes: u64,
+    pub bytes: Option<u64>,
     pub sha256: Option<&'a str>,
 }
 

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::content::Hash;
 use super::failure::TICK;
 use super::{Download, Report};
+use crate::base::files;
 use crate::{Error, Result};
 
 /// The remote file that some bytes are the start of.
@@ -40,6 +41,11 @@ impl Partial {
     /// Returns the size of the unfinished download of `target`, if there is one.
     pub fn size_for(target: &Path) -> Option<u64> {
         fs::metadata(beside(target, "part")).ok().map(|metadata| metadata.len())
+    }
+
+    /// Returns the size that the hub reported for the whole of an unfinished download.
+    pub fn total_for(target: &Path) -> Option<u64> {
+        serde_json::from_str::<Source>(&files::read_text(&beside(target, "lock")).ok()?).ok()?.bytes
     }
 
     /// Locks `target`, waiting until no other process has it.

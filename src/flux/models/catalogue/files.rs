@@ -35,7 +35,8 @@ pub struct File {
     pub name: String,
     /// The path within a models folder. Several tags may share it.
     pub path: PathBuf,
-    pub bytes: u64,
+    /// The size and the hash, where they are known. A download takes both from the hub.
+    pub bytes: Option<u64>,
     pub sha256: Option<String>,
     /// Whether the repository needs a token, and its licence accepted.
     pub gated: bool,
@@ -62,7 +63,7 @@ struct Listing {
 #[serde(deny_unknown_fields)]
 struct Listed {
     name: String,
-    bytes: u64,
+    bytes: Option<u64>,
     sha256: Option<String>,
 }
 
