@@ -4,6 +4,7 @@
 mod files;
 mod tag;
 
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use serde::Deserialize;
@@ -60,8 +61,18 @@ pub struct Tier {
     pub name: String,
     /// The format of most matrices in the blocks.
     pub format: DType,
+    /// The formats of the others, by how their layers' names end.
+    #[serde(default)]
+    except: BTreeMap<String, DType>,
     /// The name of the set of files that it has besides its transformer.
     set: String,
+}
+
+impl Tier {
+    /// Returns the format of a layer in a block, which is named as Black Forest Labs name it.
+    pub fn format_of(&self, layer: &str) -> DType {
+        self.except.iter().find(|(end, _)| layer.ends_with(*end)).map_or(self.format, |(_, &format)| format)
+    }
 }
 
 impl Model {

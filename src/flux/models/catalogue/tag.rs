@@ -103,8 +103,8 @@ mod tests {
     }
 
     #[test]
-    fn there_are_47_tags_and_each_has_all_the_parts_of_its_family() {
-        assert_eq!(Tag::all().count(), 47);
+    fn there_are_53_tags_and_each_has_all_the_parts_of_its_family() {
+        assert_eq!(Tag::all().count(), 53);
         for tag in Tag::all() {
             assert_eq!(tag.components().count(), if tag.model.name.starts_with("flux2") { 4 } else { 6 }, "{tag}");
         }

@@ -1,51 +1,26 @@
-//! Checkpoints with a tag's real shapes and formats but generated weights, for plans and timings with no download.
-//!
-//! They go through the same loaders as files do. All matrices of one format are windows on one pool of random values,
-//! so they take little time and host memory to make. A GPU still gets its own copy of each.
+//! The layers of each published network.
 
-use super::catalogue::{Sizes, Tag};
-use super::{EncoderNetwork, ModelSpec, Part};
+use super::comfy;
+use super::listing::Listing;
+use crate::flux::models::catalogue::{Sizes, Tag, Tier};
+use crate::flux::models::{EncoderNetwork, ModelSpec, Part};
 use crate::flux::nn::encoder::{CLIP_TOKENS, LanguageSpec};
 use crate::flux::nn::timestep::EMBEDDING_SIZE;
 use crate::flux::nn::transformer::{BlockForm, BlockSpec};
 use crate::flux::nn::vae::{Normalisation, VaeSpec};
-use crate::flux::nn::{Config, Pretrained};
-use crate::io::Checkpoint;
-use crate::tensor::DType::{self, BF16, F32};
+use crate::tensor::DType::{BF16, F8_E4M3, F32, NVFP4};
 use crate::tensor::op::HEAD_SIZE;
-use crate::tensor::{Bytes, random};
 
 const CLIP_WIDTH: usize = 768;
 /// The width of all heads together, in T5, Qwen3 and Mistral alike.
 const ENCODER_QUERIES: usize = 4096;
 /// A real table has up to 151,936 rows, of which a prompt reads at most 512, on the host.
 const VOCABULARY: usize = 4096;
-/// The weights' standard deviation, which is about right for these widths. The norms between layers absorb the rest.
-const DEVIATION: f32 = 0.015;
-/// A pool is this many random values, repeated.
-const POOL_PERIOD: usize = 1 << 20;
 
-/// Returns a network of a tag, with random weights.
-pub fn network(tag: Tag, part: Part) -> Pretrained {
-    let mut rng = fastrand::Rng::with_seed(0);
-    listing(tag, part).generate(part, |dtype, values| {
-        let period = match dtype {
-            F32 => 1f32.to_le_bytes().repeat(POOL_PERIOD),
-            _ => random::weights(&mut rng, dtype, POOL_PERIOD, DEVIATION),
-        };
-        period.repeat(values / POOL_PERIOD)
-    })
-}
-
-/// Returns a network of a tag with zeros for weights, which cost nothing until they are read. It is for plans.
-pub fn shapes_only(tag: Tag, part: Part) -> Pretrained {
-    listing(tag, part).generate(part, |dtype, values| vec![0; dtype.bytes(values)])
-}
-
-fn listing(tag: Tag, part: Part) -> Listing {
+pub fn listing(tag: Tag, part: Part) -> Listing {
     let (spec, sizes) = (tag.model.kind.spec(), &tag.model.sizes);
     match (part, spec.encoder.network) {
-        (Part::Transformer, _) => transformer(spec, sizes, tag.tier.format),
+        (Part::Transformer, _) => transformer(spec, sizes, tag.tier),
         (Part::TextEncoder, EncoderNetwork::Language(language)) => language_model(language, sizes),
         (Part::T5, _) => t5(sizes).in_f16(),
         (Part::Clip, _) => clip().in_f16(),
@@ -54,14 +29,20 @@ fn listing(tag: Tag, part: Part) -> Listing {
 }
 
 /// Lists a transformer's tensors under its first naming.
-fn transformer(model: &ModelSpec, sizes: &Sizes, packed: DType) -> Listing {
+fn transformer(model: &ModelSpec, sizes: &Sizes, tier: &Tier) -> Listing {
     let (spec, width, channels) = (&model.transformer, sizes.width, 4 * model.vae.channels);
     let (names, mlp) = (spec.namings[0], spec.mlp_ratio * width);
     let taps = if let EncoderNetwork::Language(language) = model.encoder.network { language.taps.len() } else { 1 };
     let (mut list, mut norms) = (Listing::default(), Vec::new());
     let mut linear = |name: &str, dtype, rows, cols| {
-        list.weight(name, dtype, &[rows, cols]);
-        list.0.extend(spec.has_biases.then(|| (format!("{name}.bias"), vec![rows], BF16)));
+        match dtype {
+            NVFP4 => comfy::nvfp4(&mut list, name, rows, cols),
+            F8_E4M3 if tier.format == NVFP4 => comfy::scaled_fp8(&mut list, name, rows, cols),
+            _ => list.weight(name, dtype, &[rows, cols]),
+        }
+        if spec.has_biases {
+            list.bias(name, rows);
+        }
     };
     linear(names.image_in, BF16, width, channels);
     linear(names.text_in, BF16, width, taps * sizes.encoder_width);
@@ -82,10 +63,12 @@ fn transformer(model: &ModelSpec, sizes: &Sizes, packed: DType) -> Listing {
             let block = format!("{prefix}.{number}");
             let inputs = set.inputs.iter().zip(&rows).map(|(name, &rows)| (name, rows, width));
             let outputs = set.outputs.iter().zip(&cols).map(|(name, &cols)| (name, width, cols));
-            inputs.chain(outputs).for_each(|(name, rows, cols)| linear(&format!("{block}.{name}"), packed, rows, cols));
+            for (name, rows, cols) in inputs.chain(outputs) {
+                linear(&format!("{block}.{name}"), tier.format_of(name), rows, cols);
+            }
             if number == 0 || !spec.shares_modulation {
-                let dtype = if spec.shares_modulation { BF16 } else { packed };
                 let name = set.modulation_of(spec.shares_modulation, &block, 0);
+                let dtype = if spec.shares_modulation { BF16 } else { tier.format_of(&name) };
                 linear(&name, dtype, form.modulation_vectors() * width, width);
             }
             norms.extend(set.norms.map(|norm| format!("{block}.{norm}")));
@@ -141,7 +124,7 @@ fn vae(spec: &VaeSpec) -> Listing {
     let (mut list, channels) = (Listing::default(), spec.channels);
     if spec.normalisation == Normalisation::BatchNorm {
         for statistic in ["bn.running_mean", "bn.running_var"] {
-            list.0.push((statistic.into(), vec![4 * channels], F32));
+            list.random(statistic.into(), F32, &[4 * channels]);
         }
     }
     if spec.has_quant_convs {
@@ -178,26 +161,7 @@ fn vae(spec: &VaeSpec) -> Listing {
     list
 }
 
-/// The names, shapes and types of tensors. Vectors are F32, and will be ones.
-#[derive(Default)]
-struct Listing(Vec<(String, Vec<usize>, DType)>);
-
 impl Listing {
-    fn weight(&mut self, layer: &str, dtype: DType, shape: &[usize]) {
-        self.0.push((format!("{layer}.weight"), shape.into(), dtype));
-    }
-
-    fn layer(&mut self, layer: &str, shape: &[usize]) {
-        self.weight(layer, if shape.len() == 1 { F32 } else { BF16 }, shape);
-        self.0.push((format!("{layer}.bias"), vec![shape[0]], BF16));
-    }
-
-    /// Stores the matrices in F16, as FLUX.1's encoders are published. A GPU converts such weights before each use.
-    fn in_f16(mut self) -> Self {
-        self.0.iter_mut().filter(|tensor| tensor.2 == BF16).for_each(|tensor| tensor.2 = DType::F16);
-        self
-    }
-
     /// Lists an encoder's layer under llama.cpp's names.
     fn encoder_layer(&mut self, layer: &str, sizes: &Sizes, keys: usize, attention_out: &str) {
         let (width, mlp) = (sizes.encoder_width, sizes.encoder_mlp);
@@ -220,24 +184,5 @@ impl Listing {
         if from != to {
             self.layer(&format!("{block}.nin_shortcut"), &[to, from]);
         }
-    }
-
-    /// Makes the checkpoint. `pool` returns the bytes of so many values of a type.
-    fn generate(self, part: Part, mut pool: impl FnMut(DType, usize) -> Vec<u8>) -> Pretrained {
-        let count = |shape: &[usize]| shape.iter().product::<usize>();
-        let mut rng = fastrand::Rng::with_seed(0);
-        let mut pools = std::collections::HashMap::new();
-        let mut tensors = Vec::new();
-        for (name, shape, dtype) in &self.0 {
-            let pool = pools.entry(dtype).or_insert_with(|| {
-                let largest = self.0.iter().filter(|other| other.2 == *dtype).map(|other| count(&other.1)).max();
-                Bytes::new(pool(*dtype, largest.unwrap_or(0).next_multiple_of(POOL_PERIOD) + POOL_PERIOD))
-            });
-            let size = dtype.bytes(count(shape));
-            let start = dtype.bytes(256) * rng.usize(..(pool.len() - size) / dtype.bytes(256));
-            tensors.push((name.clone(), shape.clone(), *dtype, pool.slice(start..start + size)));
-        }
-        let file = Checkpoint::in_memory(format!("synthetic {}", part.name()).as_ref(), tensors);
-        Pretrained { file, config: Config::default() }
     }
 }
