@@ -5,6 +5,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use fluxcore::{Download, Engine, ErrorKind, Options};
+use serde_json::Value;
 
 use crate::support::Run;
 use crate::support::hub::*;
@@ -272,4 +273,115 @@ fn the_library_cancels_a_pull_and_resumes_it() {
     engine.pull(KLEIN, |_| ControlFlow::Continue(())).unwrap();
     assert_klein_is_installed(&run);
     assert_eq!(hub.starts(TRANSFORMER), [0, 10_000]);
+}
+
+/// The catalogue's size of the files that [`UNPINNED`] shares.
+const SHARED_BYTES: u64 = 4_967_215_360 + 3_077_766_632 + 168_120_878 + 11_422_654;
+
+/// The `size_bytes` and `remaining_download_bytes` of [`UNPINNED`], in a run's models folder.
+fn listed_sizes(run: &Run) -> [Option<u64>; 2] {
+    let entry = crate::store::entry(Run::of(&["list"]).set("--models-dir", in_models(run, "")), UNPINNED);
+    ["size_bytes", "remaining_download_bytes"].map(|field| entry[field].as_u64())
+}
+
+#[track_caller]
+fn assert_installs_unpinned(run: &Run) -> String {
+    let outcome = run.run();
+    outcome.succeeded();
+    assert!(fs::read(in_models(run, UNPINNED_FILE)).unwrap() == content(UNPINNED_FILE));
+    assert_eq!(listed_sizes(run), [Some(SHARED_BYTES + FILE_BYTES as u64), Some(0)]);
+    outcome.stderr
+}
+
+#[test]
+fn a_file_of_unknown_size_takes_its_size_and_hash_from_the_hub() {
+    let hub = Hub::new();
+    let run = hub.pull(UNPINNED);
+    assert_eq!(listed_sizes(&run), [None, None]);
+    let log = assert_installs_unpinned(&run);
+    assert!(log.contains("5 files, 150000 bytes") && !log.contains("nvfp4.safetensors is not the file"), "{log}");
+    let address = "/black-forest-labs/FLUX.2-klein-4b-nvfp4/resolve/main/flux-2-klein-4b-nvfp4.safetensors";
+    assert_eq!(hub.front.requests()[0].path, address);
+
+    let receipt = fs::read(in_models(&run, &format!(".fluxcore/receipts/{UNPINNED_FILE}.json"))).unwrap();
+    let receipt: Value = serde_json::from_slice(&receipt).unwrap();
+    assert_eq!(receipt["bytes"], FILE_BYTES);
+    assert_eq!(receipt["sha256"].to_string(), sha256_etag(&content(UNPINNED_FILE)));
+
+    Run::of(&["rm", UNPINNED]).env("HOME", run.home()).run().succeeded().assert_no_warning();
+    assert_eq!(tree(&run.home()), [".mold/models"]);
+}
+
+#[test]
+fn a_file_of_unknown_size_resumes_and_is_listed_meanwhile_by_the_hubs_size() {
+    let gate = Gate::default();
+    let hub = Hub::with(move |request, usual| {
+        if request.fetches(UNPINNED_FILE) && request.repeat == 0 { usual.held_after(10_000, &gate) } else { usual }
+    });
+    let run = hub.pull(UNPINNED);
+    let partial = in_models(&run, "flux2-klein-nvfp4/.flux-2-klein-4b-nvfp4.safetensors.fluxcore-part");
+    let mut running = run.start();
+    running.wait_for(|_| fs::metadata(&partial).is_ok_and(|metadata| metadata.len() == 10_000));
+    running.press_ctrl_c();
+    assert_eq!(running.finish().code(), Some(130));
+    assert!(!in_models(&run, UNPINNED_FILE).exists());
+    assert_eq!(listed_sizes(&run), [Some(SHARED_BYTES + 30_000), Some(SHARED_BYTES + 20_000)]);
+
+    assert_installs_unpinned(&run);
+    assert_eq!(hub.starts(UNPINNED_FILE), [0, 10_000]);
+}
+
+#[test]
+fn a_file_of_unknown_size_that_arrives_corrupt_or_short_is_not_kept() {
+    for (is_short, words) in [(false, "corrupt"), (true, "30000 bytes")] {
+        let hub = Hub::with(move |request, mut answer| {
+            match request.fetches(UNPINNED_FILE) {
+                true if is_short => answer.body.truncate(20_000),
+                true => answer.body[12_345] ^= 1,
+                false => {}
+            }
+            answer
+        });
+        let run = hub.pull(UNPINNED);
+        run.assert_fails(&["flux-2-klein-4b-nvfp4.safetensors", words]);
+        assert!(!tree(&in_models(&run, "")).iter().any(|path| path.contains("nvfp4.safetensors")));
+        assert_eq!(listed_sizes(&run), [None, None]);
+    }
+}
+
+#[test]
+fn an_unknown_size_is_checked_against_the_disk_even_if_only_a_get_reports_it() {
+    for takes_head in [true, false] {
+        let hub = Hub::with(move |request, usual| match request.resolves(UNPINNED_FILE) {
+            true if request.method == "HEAD" && !takes_head => Answer::new(405),
+            true => usual.header("x-linked-size", 10u64.pow(18)),
+            false => usual,
+        });
+        let run = hub.pull(UNPINNED);
+        run.assert_fails(&["not enough disk space", "--models-dir"]);
+        assert!(tree(&run.home()).is_empty());
+    }
+}
+
+#[test]
+fn a_file_whose_size_nobody_knows_is_downloaded_only_with_a_hash() {
+    let mirror = |has_hash: bool| {
+        Hub::with(move |request, usual| match (request.is_for(UNPINNED_FILE), request.resolves(UNPINNED_FILE)) {
+            (_, true) if has_hash => usual.without("x-linked-size"),
+            (_, true) => usual.without("x-linked-size").without("x-linked-etag"),
+            (true, _) => {
+                let mut answer = usual.header("content-range", "bytes 0-29999/*");
+                answer.status = 206;
+                answer
+            }
+            _ => usual,
+        })
+    };
+    let log = assert_installs_unpinned(&mirror(true).pull(UNPINNED));
+    assert!(log.contains("5 files, of unknown size"), "{log}");
+
+    let hub = mirror(false);
+    let run = hub.pull(UNPINNED);
+    run.assert_fails(&["flux-2-klein-4b-nvfp4.safetensors", "no hash or size", "HF_ENDPOINT"]);
+    assert!(tree(&run.home()).is_empty());
 }

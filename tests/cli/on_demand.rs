@@ -86,6 +86,8 @@ fn a_request_that_will_be_refused_downloads_nothing() {
         (request().words(&[" "]), "empty"),
         (request().set("--clip", "absent.safetensors"), "absent.safetensors"),
         (request().model("ultrareal-v4"), "--embedders"),
+        (request().set("--precision", "fp4"), "flux-dev:nvfp4"),
+        (request().model("flux-dev:nvfp4").set("--precision", "int4"), "INT4"),
         (request().switch("--offline"), TRANSFORMER),
         (taken, "exists"),
     ] {
@@ -98,4 +100,16 @@ fn a_request_that_will_be_refused_downloads_nothing() {
 #[test]
 fn a_failed_download_fails_the_run_and_leaves_no_picture() {
     served("schnell-gguf", &hub()).assert_fails(&["flux1-schnell-Q4_1.gguf", "404"]);
+}
+
+#[test]
+fn a_run_downloads_a_file_whose_size_the_catalogue_lacks() {
+    // A file is told by its content, so the tiny GGUF file can stand in for it.
+    let hub = Server::start(None, |request| {
+        let file =
+            if request.is_for("flux1-dev-nvfp4.safetensors") { Some(TRANSFORMER) } else { file_at(&request.path) };
+        unredirected(request, &contents(file.unwrap()))
+    });
+    let picture = served("dev1-q8", &hub).model("flux-dev:nvfp4").render();
+    picture.assert_same_pixels(&Golden("dev1-q8").request().render());
 }

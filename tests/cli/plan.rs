@@ -153,3 +153,52 @@ fn the_table_gives_each_phase_and_bad_settings_are_refused() {
     request("flux2-klein", "24GB").env("MOLD_KEEP_TE_RAM", "maybe").assert_refused(&["MOLD_KEEP_TE_RAM", "auto"]);
     request("flux2-klein", "24GB").set("--width", "1000").assert_refused(&["--width"]);
 }
+
+/// The launches in a step of the kernels whose names start so.
+fn launches(plan: &Value, start: &str) -> u64 {
+    let kinds = plan["launches"].as_array().unwrap().iter();
+    let named = kinds.filter(|kind| kind["kernel"].as_str().unwrap().starts_with(start));
+    named.map(|kind| kind["count"].as_u64().unwrap()).sum()
+}
+
+#[test]
+fn fast_runs_nvfp4_on_a_5090s_4_bit_tensor_cores_and_streams_nothing_on_12_gb() {
+    let plan = request("flux-dev:nvfp4", "12GB").set("--card", "rtx5090").switch("--fast").switch("--launches").json();
+    assert!(plan["precision"] == "fp4" && plan["attention"] == "int8", "{plan:#}");
+    assert!(plan["fits"] == true && plan["streamed_bytes"] == 0 && plan["vae_tile"].is_null(), "{plan:#}");
+    let (double, single) = (19, 38);
+    for (start, count) in [
+        // A double block's MLP has two 4-bit layers, and a single block's `linear1` is two launches.
+        ("linear_fp4_", 2 * double + 3 * single),
+        ("linear_fp8_", double),
+        ("attention_", double + single),
+        ("attention_int8", double + single),
+        ("layer_norm_fp4", double + single),
+        ("layer_norm_fp8", double),
+        // Only attention's output is quantised by a launch of its own. An MLP's is quantised in its epilogue.
+        ("quantise_fp", single),
+        ("expand_", 0),
+    ] {
+        assert_eq!(launches(&plan, start), count, "{start}: {plan:#}");
+    }
+}
+
+#[test]
+fn nvfp4_stays_packed_on_any_card_and_the_plan_names_the_faster_flag() {
+    // The files are 2.46 GB, and 9.19 GB of which 1.08 GB is QKV in FP8. In BF16 they would be 7.75 GB and 23.8 GB.
+    for (tag, resident) in [("flux2-klein:nvfp4", 2.46..2.7), ("flux-dev:nvfp4", 9.19..10.5)] {
+        for (card, flag) in [("rtx5090", "--precision fp4 or --fast"), ("h100", "--precision fp8 or --fast")] {
+            let plan = request(tag, "80GB").set("--card", card).json();
+            assert!(plan["precision"] == "exact" && resident.contains(&gb(&plan, "resident_bytes")), "{plan:#}");
+            assert_decides(&plan, flag);
+        }
+    }
+}
+
+#[test]
+fn fp4_needs_an_nvfp4_tag_and_a_card_that_multiplies_it() {
+    let fp4 = |tag, card| request(tag, "24GB").set("--card", card).set("--precision", "fp4");
+    fp4("flux-dev:q4", "rtx5090").assert_refused(&["--precision fp4", "flux-dev:q4", "flux-dev:nvfp4"]);
+    fp4("flux-dev:nvfp4", "rtx4090").assert_refused(&["--precision fp4"]);
+    assert_eq!(fp4("flux2-dev:nvfp4", "rtx5090").json()["streamed_bytes"], 0);
+}

@@ -274,3 +274,54 @@ fn a_reader_that_has_gone_is_no_error_for_list() {
     let output = list.arg("list").env_clear().env("HOME", run.home()).stdout(writer).output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
+
+#[test]
+fn an_unknown_size_is_shown_as_unknown() {
+    let listed = entry(Run::of(&["list"]), UNPINNED);
+    assert_eq!([listed.get("size_bytes"), listed.get("remaining_download_bytes")], [Some(&Value::Null); 2]);
+    let table = Run::of(&["list"]).run();
+    let row = table.succeeded().paths().into_iter().find(|row| row.starts_with(UNPINNED)).unwrap();
+    assert_eq!(Vec::from_iter(row.split_whitespace().take(4)), [UNPINNED, "unknown", "unknown", "no"]);
+
+    let info = Run::of(&["info", UNPINNED]).run().succeeded().paths().join("\n");
+    assert!(info.contains("unknown size from black-forest-labs/FLUX.2-klein-4b-nvfp4"), "{info}");
+    assert!(Run::of(&["info", UNPINNED]).json()["parts"][0]["files"][0]["bytes"].is_null());
+    Run::of(&["pull", UNPINNED]).switch("--offline").assert_refused(&[UNPINNED_FILE, "--offline"]);
+}
+
+#[test]
+fn a_file_of_unknown_size_from_elsewhere_counts_only_if_it_is_whole() {
+    let header = br#"{"a":{"dtype":"U8","shape":[1000],"data_offsets":[0,1000]}}"#;
+    let whole = [&(header.len() as u64).to_le_bytes()[..], header, &[7; 1000]].concat();
+    let hub = Hub::new();
+    let run = hub.pull(UNPINNED);
+    let (path, listed) = (in_models(&run, UNPINNED_FILE), || entry(beside(&run, &["list"]), UNPINNED));
+    KLEIN_FILES.iter().for_each(|file| put(&in_models(&run, file), "mine"));
+
+    for length in [0, 20, whole.len() - 1] {
+        put(&path, &whole[..length]);
+        assert!(listed()["downloaded"] == false && listed()["size_bytes"].is_null(), "{length}");
+        let words = [UNPINNED_FILE, "truncated|empty", "remove"];
+        run.assert_refused(&words);
+        beside(&run, &["run", UNPINNED, "a fox"]).assert_refused(&words);
+        let info = beside(&run, &["info", UNPINNED]).json();
+        assert!(info["downloaded"] == false && info["parts"][0]["problem"].to_string().contains("remove"), "{info}");
+        assert_kept(&rm(&run, &[UNPINNED]), &path, "fluxcore did not download it");
+    }
+
+    put(&path, &whole);
+    let shared = 4_967_215_360u64 + 3_077_766_632 + 168_120_878 + 11_422_654;
+    assert!(listed()["downloaded"] == true && listed()["size_bytes"] == shared + whole.len() as u64);
+    run.run().succeeded();
+    assert!(hub.front.requests().is_empty());
+    assert_kept(&rm(&run, &[UNPINNED]), &path, "fluxcore did not download it");
+}
+
+#[test]
+fn a_download_of_unknown_size_stops_counting_once_it_is_cut_off() {
+    let hub = Hub::new();
+    let run = hub.pull(UNPINNED);
+    run.run().succeeded();
+    put(&in_models(&run, UNPINNED_FILE), &content(UNPINNED_FILE)[..20_000]);
+    assert_eq!(entry(beside(&run, &["list"]), UNPINNED)["downloaded"], false);
+}

@@ -218,3 +218,18 @@ fn a_double_block_is_seven_launches_and_a_single_block_five() {
     // Three bring the latent and the text in, and three take the step.
     assert_eq!(kernels.filter(|kernel| !kernel.starts_with("expand_")).count(), 19 * 7 + 38 * 5 + 6);
 }
+
+#[test]
+fn the_cases_run_every_kernel_that_an_nvfp4_tag_selects_in_fp4() {
+    let card = Dispatcher::new(GpuSpec::named("rtx5090"));
+    let mut selected = BTreeSet::new();
+    for tag in Tag::all().filter(|tag| tag.tier.format == DType::NVFP4) {
+        for grid in [Grid { width: 1, height: 1 }, MEGAPIXEL] {
+            let fast = |s| Sampling { grid, precision: Precision::Fp4, has_int8_attention: true, ..s };
+            selected.extend(image_graph_for(&card, tag, fast).graph.all_ops().flat_map(|op| card.kernels(op)));
+        }
+    }
+    assert!(selected.iter().any(|kernel| kernel.starts_with("linear_fp4")), "{selected:?}");
+    let untested = &selected - &crate::kernels_of(cases(), Target(120));
+    assert!(untested.is_empty(), "{untested:?}");
+}

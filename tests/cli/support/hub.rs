@@ -25,6 +25,10 @@ pub const KLEIN_FILES: [&str; 5] = [
     VAE,
 ];
 
+/// A tag whose transformer has no size and no hash in the catalogue. Its other files are [`KLEIN`]'s.
+pub const UNPINNED: &str = "flux2-klein:nvfp4";
+pub const UNPINNED_FILE: &str = "flux2-klein-nvfp4/flux-2-klein-4b-nvfp4.safetensors";
+
 fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap()
 }
