@@ -1,7 +1,6 @@
 //! Quantised layers as ComfyUI stores them, which is the layout of Black Forest Labs' NVFP4 files.
 
-use super::DEVIATION;
-use super::listing::{Listing, Pool, Values};
+use super::listing::{DEVIATION, Listing, Pool, Values};
 use crate::tensor::DType;
 
 /// The root mean square of random E2M1 codes times random block scales.

@@ -8,6 +8,8 @@ use crate::io::Checkpoint;
 use crate::tensor::Bytes;
 use crate::tensor::DType::{self, BF16, F32};
 
+/// The weights' standard deviation, which is about right for these widths. The norms between layers absorb the rest.
+pub const DEVIATION: f32 = 0.015;
 /// A pool is this many random values, repeated.
 pub const POOL_PERIOD: usize = 1 << 20;
 

@@ -9,15 +9,12 @@ mod networks;
 #[cfg(test)]
 mod tests;
 
-use self::listing::{POOL_PERIOD, Pool};
+use self::listing::{DEVIATION, POOL_PERIOD, Pool};
 use self::networks::listing;
 use super::Part;
 use super::catalogue::Tag;
 use crate::flux::nn::Pretrained;
 use crate::tensor::{DType, random};
-
-/// The weights' standard deviation, which is about right for these widths. The norms between layers absorb the rest.
-const DEVIATION: f32 = 0.015;
 
 /// Returns a network of a tag, with random weights.
 pub fn network(tag: Tag, part: Part) -> Pretrained {
