@@ -43,9 +43,11 @@ pub fn decode(fixture: &Fixture, weight: Weight) -> Vec<Row> {
         let bf16 = |at: usize| half::bf16::from_le_bytes([word()[at], word()[at + 1]]).to_f64();
         let affine = |code: f64| if tiles.is_some() { code * bf16(2) + bf16(0) } else { code };
         match dtype {
-            DType::NVFP4 => e2m1(nibble(k % 2 == 0)) * e4m3(byte(k / 16, cols / 16)),
+            DType::NVFP4 => e2m1(nibble(k.is_multiple_of(2))) * e4m3(byte(k / 16, cols / 16)),
             DType::MXFP8 => e4m3(codes[n * cols + k]) * 2f64.powi(i32::from(byte(k / 32, cols / 32)) - 127),
-            DType::NF4 => f64::from(at(&levels, nibble(k % 2 == 0).into()) as f32 * f32::from_le_bytes(word())),
+            DType::NF4 => {
+                f64::from(at(&levels, nibble(k.is_multiple_of(2)).into()) as f32 * f32::from_le_bytes(word()))
+            }
             DType::INT4 => affine(f64::from(nibble(k % 2 == 1) ^ 8) - 8.0),
             DType::UINT4 => affine(f64::from(nibble(k % 2 == 1))),
             _ => f64::from(codes[n * cols + k] as i8),

@@ -2,6 +2,7 @@
 
 use super::{Planner, RenderPlan};
 use crate::graph::{Placement, Plan};
+use crate::tensor::op::Op;
 use crate::{ByteSize, Precision, Switch};
 
 fn size(bytes: usize) -> ByteSize {
@@ -100,7 +101,7 @@ impl Planner<'_> {
                 Precision::Exact => "converted to BF16",
                 Precision::Int8 => "quantised to INT8",
                 Precision::Fp8 => "quantised to FP8",
-                Precision::Fp4 | Precision::Int4 => "converted, where they are not in 4 bits,",
+                Precision::Fp4 | Precision::Int4 => "converted",
             };
             let (when, reason) = match (at_load, at_each_use, self.options.widen_fp8) {
                 (0, _, Switch::Off) => ("for each use".into(), "--flux2-fp8-cache is off"),
@@ -109,7 +110,11 @@ impl Planner<'_> {
                 (_, 0, _) => ("at load".into(), "VRAM allows it"),
                 _ => (format!("at load for {at_load} matrices, and for each use for {at_each_use}"), reason),
             };
-            lines.push(format!("its weights are {how} {when}: {reason}"));
+            let is_mixed =
+                plan.image.graph.ops(image.step).iter().flat_map(Op::views).any(|view| view.dtype.is_low_bit());
+            let is_quantised = matches!(self.sampling.precision, Precision::Int8 | Precision::Fp8);
+            let weights = if is_mixed && !is_quantised { "its other weights" } else { "its weights" };
+            lines.push(format!("{weights} are {how} {when}: {reason}"));
         }
         if plan.keeps_workspaces {
             lines.push("the workspaces and CUDA graphs stay for the next request: VRAM allows it".into());

@@ -63,7 +63,13 @@ pub struct Launches {
 impl Launches {
     fn of(ops: &[Op], dispatcher: &Dispatcher) -> Vec<Self> {
         let mut kinds = Vec::<(Self, usize)>::new();
-        for (op, launch) in ops.iter().flat_map(|op| dispatcher.unbound(op).map(move |launch| (op, launch))) {
+        // A pair whose parts need different kernels is two launches.
+        let launches = ops.iter().flat_map(|op| {
+            let launches = Vec::from_iter(dispatcher.unbound(op));
+            let parts = if launches.len() > 1 { op.parts() } else { std::slice::from_ref(op) };
+            parts.iter().cycle().zip(launches)
+        });
+        for (op, launch) in launches {
             let (blocks, issued_flop) = (launch.blocks(), launch.issued_flop);
             let product = op.as_linear().map(|layer| [op.rows(), layer.weight_rows(), layer.x.depth()]);
             let (kernel, fill) = (launch.kernel, dispatcher.spec.fill(launch.tiles));

@@ -24,6 +24,7 @@ use super::View;
 pub const MAX_NORM_COLS: usize = 8192;
 
 #[derive(Clone, Debug, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "the largest, a linear layer, is also the most common")]
 pub enum Op {
     Linear(Linear),
     Conv(Conv),
