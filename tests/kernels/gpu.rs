@@ -106,7 +106,7 @@ fn no_kernel_spills_or_has_a_stack_and_each_has_a_ragged_case() {
 
 #[test]
 fn each_native_kernel_has_a_ragged_case_in_which_every_block_takes_three_tiles() {
-    for (target, kernels) in [(Target(90), 10), (Target(100), 9)] {
+    for (target, kernels) in [(Target(90), 10), (Target(100), 10)] {
         let ragged = cases().into_iter().filter(|case| case.kind == Kind::Ragged);
         let variants = Vec::from_iter(ragged.flat_map(|case| case.variants(&crate::card_of(target), 0, Spacing::Near)));
         let native = || variants.iter().flat_map(|variant| variant.launches()).filter(|launch| launch.group.is_some());

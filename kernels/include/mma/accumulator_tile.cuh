@@ -3,7 +3,7 @@
 
 #include "mma/tile.cuh"
 
-enum class Format { kBf16, kInt8, kFp8 };
+enum class Format { kBf16, kInt8, kFp8, kFp4 };
 
 constexpr int kAccumRows = 16;
 constexpr int kAccumCols = 128;
@@ -55,4 +55,16 @@ private:
     static constexpr u32 kHigh = 1024 / 16 | kVersion << 14 | 1 << 30;
 
     u32 low_;
+};
+
+// This is a tile of formats/scale_tiles.cuh in shared memory: the NVFP4 scales of 128 rows for one MMA.
+struct __align__(128) ScaleTile {
+    static constexpr u32 kColumns = 4;  // that it fills in tensor memory
+
+    u32 words[128];
+
+    DEVICE u32 address() const { return ptx::shared_address(words); }
+
+    // It has no swizzle, and groups of eight chunks are 128 bytes apart.
+    DEVICE u64 descriptor() const { return u64(128 / 16 | 1 << 14) << 32 | address() % (1 << 18) / 16; }
 };

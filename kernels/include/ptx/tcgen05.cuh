@@ -41,6 +41,15 @@ DEVICE void tmem_load(AccumulatorTile& accum, u32 address) {
                  : "memory");
 }
 
+// Loads half as many columns, into eight accumulators.
+DEVICE void tmem_load_half(Accumulator* accum, u32 address) {
+    asm volatile("tcgen05.ld.sync.aligned.16x256b.x8.b32 {" PTX_SLOTS_0_TO_31
+                 "}, [%32]; tcgen05.wait::ld.sync.aligned;"
+                 : PTX_32("=f", ACCUM_AT, 0)
+                 : "r"(address)
+                 : "memory");
+}
+
 // Loads 128 columns of one lane into each thread, and waits for them.
 DEVICE void tmem_load(float (&values)[128], u32 address) {
     asm volatile("tcgen05.ld.sync.aligned.32x32b.x128.b32 {" PTX_SLOTS_0_TO_127
@@ -84,6 +93,7 @@ constexpr u32 kMmaShape = (F == Format::kInt8 ? 2 : 1) << 4             // D: S3
 // Computes accum = a b^T, or += if `accumulate`, over 32 bytes of K. Each block has 128 rows of a and its share of b.
 template <Format F, int N, int Blocks>
 DEVICE void tcgen05_mma(u32 accum, u64 a, u64 b, bool accumulate) {
+    static_assert(F != Format::kFp4, "that takes scales");
     if constexpr (F == Format::kBf16) TCGEN05_MMA("f16");
     if constexpr (F == Format::kFp8) TCGEN05_MMA("f8f6f4");
     if constexpr (F == Format::kInt8) TCGEN05_MMA("i8");
@@ -95,6 +105,24 @@ DEVICE void tcgen05_mma_transposed(u32 accum, u32 a, u64 b, bool accumulate) {
         "{ .reg .pred adds; setp.ne.u32 adds, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], [%1], %2, %3, adds; }" ::
             "r"(accum),
         "r"(a), "l"(b), "r"(kMmaShape<Format::kBf16, 128, 128, true>), "r"(u32(accumulate))
+        : "memory");
+}
+
+// Copies a `ScaleTile` from each block's shared memory to its tensor memory, in order with the thread's MMAs.
+template <int Blocks>
+DEVICE void tmem_copy(u32 address, u64 tile) {
+    asm volatile("tcgen05.cp.cta_group::%2.32x128b.warpx4 [%0], %1;" ::"r"(address), "l"(tile), "n"(Blocks) : "memory");
+}
+
+// This is `tcgen05_mma` for NVFP4. Each block's tensor memory has the scales of its rows of a, and those of all of b.
+template <int N, int Blocks>
+DEVICE void tcgen05_mma_nvfp4(u32 accum, u64 a, u64 b, u32 a_scales, u32 b_scales, bool accumulate) {
+    constexpr u32 kShape = 1 << 7 | 1 << 10  // A and B: E2M1, with E4M3 scales
+                           | N / 8 << 17 | 128 * Blocks / 16 << 24;
+    asm volatile(
+        "{ .reg .pred adds; setp.ne.u32 adds, %6, 0; tcgen05.mma.cta_group::%7.kind::mxf4nvf4.block_scale.block16"
+        " [%0], %1, %2, %3, [%4], [%5], adds; }" ::"r"(accum),
+        "l"(a), "l"(b), "r"(kShape), "r"(a_scales), "r"(b_scales), "r"(u32(accumulate)), "n"(Blocks)
         : "memory");
 }
 
@@ -115,5 +143,10 @@ DEVICE void tcgen05_commit(u32 barrier) {
 
 // This is `tma_load` with a barrier that may be in the cluster's other block.
 DEVICE void tma_load_for_pair(u32 to, TmaCoord from, u32 barrier) { TMA_LOAD(".cta_group::2", ""); }
+
+// This multicasts to both blocks, and the bytes of both count towards that one barrier.
+DEVICE void tma_multicast_for_pair(u32 to, TmaCoord from, u32 barrier) {
+    TMA_LOAD(".multicast::cluster.cta_group::2", ", 3");
+}
 
 }  // namespace ptx

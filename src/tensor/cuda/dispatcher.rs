@@ -43,7 +43,7 @@ impl Dispatcher {
 
     /// Returns the tilings that may run a layer whose weights need no decoding.
     pub fn tilings(&self, layer: &Linear, rows: usize) -> Vec<Tiling> {
-        let all = if self.native_linear(layer, rows).is_some() { &Tiling::NATIVE } else { Tiling::candidates(layer) };
+        let all = if self.native_linear(layer, rows).is_some() { Tiling::native_candidates(layer) } else { Tiling::candidates(layer) };
         let enabled = Vec::from_iter(all.iter().copied().filter(|tiling| !self.disabled.contains(tiling)));
         if enabled.is_empty() { all.into() } else { enabled }
     }
@@ -52,9 +52,10 @@ impl Dispatcher {
         let (candidates, cols) = (self.tilings(layer, rows), layer.weight_rows());
         let tuned = || self.tuning.get(layer, rows)?.tiling();
         let k_blocks = layer.x.dtype.bytes(layer.x.depth()).div_ceil(128);
-        let best = || match candidates[0].is_native() {
-            true => Tiling::best_native([rows, cols, 1], k_blocks, self.spec),
-            false => Tiling::best(&candidates, [layer.x.rows, rows - layer.x.rows], cols, layer.x.dtype, self.spec),
+        let best = || match candidates[..] {
+            [only] => only,
+            [first, ..] if first.is_native() => Tiling::best_native([rows, cols, 1], k_blocks, self.spec),
+            _ => Tiling::best(&candidates, [layer.x.rows, rows - layer.x.rows], cols, layer.x.dtype, self.spec),
         };
         self.tiling.or_else(tuned).filter(|tiling| candidates.contains(tiling)).unwrap_or_else(best)
     }

@@ -30,6 +30,8 @@ impl Tiling {
 
     pub const LINEAR: [Self; 4] = [Self::SQUARE, Self::TALL, Self::HALF, Self::SHORT];
     pub const NATIVE: [Self; 2] = [Self::native(128), Self::native(256)];
+    /// The one tiling of the native NVFP4 kernel. L2 could not feed a narrower one.
+    pub const NATIVE_FP4: Self = Self::native(256);
 
     /// The one tiling of the 4-bit `mma.sync` kernels. Each of its stages also has 4 KiB of scales.
     pub const BLOCK_SCALED: Self = Self { shared_bytes: 3 * (28 << 10), ..Self::TALL };
@@ -81,6 +83,11 @@ impl Tiling {
             Epilogue::Plain { .. } if is_bf16 => 3,
             _ => 2,
         }]
+    }
+
+    /// Returns the tilings that have a native kernel for a layer.
+    pub fn native_candidates(layer: &Linear) -> &'static [Self] {
+        if layer.precision.is_four_bit() { &[Self::NATIVE_FP4] } else { &Self::NATIVE }
     }
 
     /// Returns the candidate that should finish first, by its fill and an estimate of its main loop's speed. `rows` are

@@ -4,6 +4,7 @@ use std::any::Any;
 
 use crate::tensor::cuda::driver::{LaunchShape, TensorMap};
 use crate::tensor::cuda::{KernelGroup, Tiling};
+use crate::tensor::low_bit::BAND_ROWS;
 use crate::tensor::view::ROW_ALIGNMENT;
 use crate::tensor::{Address, Bindings, View};
 
@@ -127,7 +128,21 @@ impl Bindings {
     pub(super) fn map(&self, view: View, box_rows: usize) -> TensorMap {
         // A lone row may have any pitch, and a map may not.
         let (address, pitch) = (self.address(view), view.pitch.next_multiple_of(ROW_ALIGNMENT));
-        TensorMap { address, cols: view.cols, rows: view.rows, layers: 1, pitch, box_shape: [box_rows, 1] }
+        TensorMap { address, cols: view.cols, rows: view.rows, layers: 1, pitch, box_shape: [box_rows, 1], band_pitch: None }
+    }
+
+    /// Returns the tensor map of a matrix's block scales, with boxes of one band's tiles for `runs` runs.
+    pub(super) fn scales_map(&self, blocks: View, runs: usize) -> TensorMap {
+        const TILE_BYTES: usize = BAND_ROWS * size_of::<u32>();
+        TensorMap {
+            address: self.address(blocks),
+            cols: TILE_BYTES / size_of::<u16>(),
+            rows: blocks.cols / BAND_ROWS,
+            layers: blocks.rows,
+            pitch: TILE_BYTES,
+            box_shape: [runs, 1],
+            band_pitch: Some(blocks.pitch.next_multiple_of(ROW_ALIGNMENT)),
+        }
     }
 
     pub(super) fn matrix_or_null(&self, view: Option<View>) -> Matrix {

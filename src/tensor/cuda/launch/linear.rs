@@ -168,16 +168,16 @@ impl Dispatcher {
         let all_tiles = layers.iter().map(tiles).sum();
         let shape = tiling.persistent_shape(all_tiles, self.spec);
         let launch = Launch::new(instruction.module(group), kernel, shape, arguments);
-        let maps = [0, 1].map(|index| layers.get(index).map(|layer| layer_maps(layer, at)).unwrap_or_default());
+        let maps = [0, 1].map(|index| layers.get(index).map(|layer| layer_maps(layer, 64, at)).unwrap_or_default());
         let issued_flop = layers.iter().map(|layer| (tiles(layer) * tile_flop(layer, tiling)) as u64).sum();
         Some(Launch { issued_flop, ..launch.native(group, all_tiles, maps.into_iter().flatten().flatten().collect()) })
     }
 }
 
 /// Returns the tensor maps of a layer's base and low-rank factors. Each has the input's map, then the weights'.
-pub(super) fn layer_maps(layer: &Linear, at: &Bindings) -> [[Option<TensorMap>; 4]; 2] {
+pub(super) fn layer_maps(layer: &Linear, weight_box_rows: usize, at: &Bindings) -> [[Option<TensorMap>; 4]; 2] {
     let maps = |x: View, weights: &[View]| {
-        let weight = |part: usize| weights.get(part).map(|&view| at.map(in_pairs(view), 64));
+        let weight = |part: usize| weights.get(part).map(|&view| at.map(in_pairs(view), weight_box_rows));
         [Some(at.map(in_pairs(x), 128)), weight(0), weight(1), weight(2)]
     };
     let base = maps(layer.x, &Vec::from_iter(layer.weights.iter().map(|weight| weight.values)));
