@@ -32,6 +32,24 @@ struct FactorCoords {
     TmaCoord x, weights;
 };
 
+// Stage: the GELU of epilogue/activation.cuh, with the same bits, on two values at a time. Where K is 3072, an epilogue
+// that also writes NVFP4 would otherwise need nearly every issue slot of the next tile's MMAs.
+struct PackedGelu {
+    DEVICE auto bind(Columns) const {
+        return for_any_row([](Vec8& v) {
+#pragma unroll
+            for (int i = 0; i < kVec; i += 2) {
+                const float2 x = make_float2(v[i], v[i + 1]);
+                const float2 slope = ptx::fma(x, ptx::multiply(x, splat2(0.0713548163f)), splat2(1.5957691216f));
+                const float2 power = ptx::multiply(ptx::multiply(x, slope), splat2(-kLog2E));
+                const float2 sum = ptx::add(make_float2(ptx::exp2(power.x), ptx::exp2(power.y)), splat2(1.0f));
+                const float2 result = ptx::multiply(x, make_float2(ptx::reciprocal(sum.x), ptx::reciprocal(sum.y)));
+                v[i] = result.x, v[i + 1] = result.y;
+            }
+        });
+    }
+};
+
 class Fp4Tile {
 public:
     using Arguments = Fp4Layers;
@@ -64,8 +82,8 @@ public:
         return {band(rows.x), band(rows.weights)};
     }
 
-    // Returns which quarter is the left (0) or right (1) half of a panel.
-    DEVICE int quarter(int panel, int half) const { return is_gated_ ? 2 * half + panel : 2 * panel + half; }
+    // Returns which quarter is the left (0) or right (1) side of a panel.
+    DEVICE int quarter(int panel, int side) const { return is_gated_ ? 2 * side + panel : 2 * panel + side; }
 
     DEVICE float x_scale(int row) const { return p_.x_scale_of(origin_.row + row); }
 
@@ -75,11 +93,19 @@ public:
         return scales ? *reinterpret_cast<const float4*>(scales + row) : make_float4(1.0f, 1.0f, 1.0f, 1.0f);
     }
 
-    // A layer that writes NVFP4 also has scales to write for the rows that pad its last band.
-    DEVICE void epilogue(const AccumulatorTile& accum, int row, int panel) const {
-        const Origin first = {origin_.row + row, origin_.column + panel * (kAccumCols >> is_gated_)};
-        if ((p_.quantised.codes.data ? origin_.row : first.row) >= out().rows() || first.column >= out().cols()) return;
-        p_.epilogue<WarpTiling, true>(accum, first);
+    // Runs the epilogue of a warp's 16 rows. The panels share its code, so the second moves to the first's registers.
+    DEVICE void epilogue(AccumulatorTile (&accum)[kPanels], int row) const {
+        const bool quantises = p_.quantised.codes.data;
+        Origin first = {origin_.row + row, origin_.column};
+        if ((quantises ? origin_.row : first.row) >= out().rows()) return;
+        const int width = kAccumCols >> is_gated_, end = min(first.column + kPanels * width, out().cols());
+#pragma unroll 1
+        for (;;) {
+            quantises ? quantise(accum[0], first) : store(accum[0], first);
+            if ((first.column += width) >= end) return;
+#pragma unroll
+            for (int n = 0; n < kAccumCols / 8; n++) accum[0][n] = accum[1][n];
+        }
     }
 
 private:
@@ -95,6 +121,31 @@ private:
     DEVICE FactorCoords boxes(const FactorMaps& maps, const Factors& factors) const {
         const auto box = [&](int part, int row) { return TmaCoord{&maps.weights[part], 0, row}; };
         return {{&maps.x, 0, origin_.row}, factors.weights.locate(weight_index(cluster_rank()), box)};
+    }
+
+    DEVICE void store(const AccumulatorTile& accum, Origin first) const {
+        if (p_.layer.kind == AnyLinear::kPlain) return plain(accum, first, out());
+        p_.layer.epilogue<WarpTiling, true>(accum, first);
+    }
+
+    template <class Sink>
+    DEVICE void plain(const AccumulatorTile& accum, Origin first, const Sink& sink) const {
+        const PlainLinear<bf16>& layer = p_.layer.plain;
+        if (layer.activate.activation == Activation::kGeluTanh) {
+            return run_epilogue<WarpTiling>(accum, first, PlainSource{}, sink, layer.bias, PackedGelu{});
+        }
+        run_epilogue<WarpTiling>(accum, first, PlainSource{}, sink, layer.bias, layer.activate);
+    }
+
+    // Writes NVFP4, and so also the scales of the rows that pad the last band. A warp's 16 rows have neighbouring
+    // chunks in a tile of scales. Counting rows from the first of them therefore makes each offset a constant.
+    DEVICE void quantise(const AccumulatorTile& accum, Origin first) const {
+        BlockStore own = p_.quantised;
+        own.codes.data = own.codes.row(first.row), own.codes.rows = max(own.codes.rows - first.row, 0);
+        own.blocks.data = scale_word(own.blocks, first.row, 0), own.blocks.rows = 1;
+        const Nvfp4Sink sink = {own};
+        if (is_gated_) return run_epilogue<WarpTiling>(accum, {0, first.column}, p_.layer.gated.source, sink);
+        plain(accum, {0, first.column}, sink);
     }
 
     const int which_;
@@ -116,20 +167,10 @@ public:
         __syncwarp();
     }
 
-    // Scales the eight accumulators that came from a quarter.
-    DEVICE void apply(Accumulator* accum, int quarter) const {
-        const float* by_column = Staging<WarpTiling>::buffer() + quarter * Fp4Tile::kQuarterCols;
-#pragma unroll
-        for (int n = 0; n < Fp4Tile::kQuarterCols / 8; n++) {
-            const float2 pair = *reinterpret_cast<const float2*>(by_column + n * 8 + Accumulator::column());
-#pragma unroll
-            for (int i = 0; i < 4; i += 2) {
-                float* two = &accum[n].r[i];
-                const float2 scaled = ptx::multiply(make_float2(two[0], two[1]), splat2(by_row_[i / 2]));
-                const float2 result = ptx::multiply(scaled, pair);
-                two[0] = result.x, two[1] = result.y;
-            }
-        }
+    // Scales two neighbours in the upper (0) or lower (1) eight rows.
+    DEVICE float2 apply(float2 sums, int half, int column) const {
+        const float2 by_column = *reinterpret_cast<const float2*>(Staging<WarpTiling>::buffer() + column);
+        return ptx::multiply(ptx::multiply(sums, splat2(by_row_[half])), by_column);
     }
 
 private:

@@ -13,8 +13,8 @@
 //                             |  0  |    odd      |        |            |
 //                             +-----+-------------+--------+------------+
 //
-// The consumers read the shared quarter first. The next MMAs wait for that alone, and overlap the rest of the reading
-// and the whole epilogue. A low-rank product takes the next accumulator, and is added after the outer scales.
+// The consumers move an accumulator to registers, the shared quarter first. The next MMAs wait for that quarter alone,
+// and overlap the whole epilogue. A low-rank product takes the next accumulator, and is added after the outer scales.
 #pragma once
 
 #include "mma/tensor_memory.cuh"
@@ -62,9 +62,6 @@ private:
         Ring<1> accum;
         u32 tensor_memory;
     };
-
-    // A warp holds its 16 rows of both panels.
-    using Panels = AccumulatorTile[kPanels];
 
     DEVICE static Shared& shared() { return shared_as<Shared>(); }
 
@@ -146,53 +143,43 @@ private:
         const u32 lanes = own_lanes(consumer, lane);
         for_each_tile<Fp4Tile>(p, [&](const Fp4Tile& tile, u32) {
             const OuterScales scales(tile, row);
-            Panels accum;
-            drain(accum, tile, lanes, [](Accumulator* to, u32 from) { ptx::tmem_load_half(to, from); });
-#pragma unroll
-            for (int i = 0; i < 4; i++) scales.apply(half_of(accum[i / 2], i % 2), tile.quarter(i / 2, i % 2));
-            if (tile.rank()) drain(accum, tile, lanes, add_quarter);
-#pragma unroll 1
-            for (int panel = 0; panel < kPanels; panel++) {
-                tile.epilogue(accum[0], row, panel);
-#pragma unroll
-                for (int n = 0; n < kAccumCols / 8; n++) accum[0][n] = accum[1][n];
+            AccumulatorTile accum[kPanels] = {};
+            drain(accum, tile, lanes, [&](float2, float2 sum, int half, int column) { return scales.apply(sum, half, column); });
+            if (tile.rank()) {
+                drain(accum, tile, lanes, [](float2 scaled, float2 low_rank, int, int) { return ptx::add(scaled, low_rank); });
             }
+            tile.epilogue(accum, row);
         });
     }
 
-    DEVICE static Accumulator* half_of(AccumulatorTile& panel, int half) { return panel + half * kQuarterCols / 8; }
-
-    // Calls `take(registers, address)` for each quarter of the next accumulator. The first and the last quarter go to
-    // the same registers in any layer. A warp reads all four before it next releases one, so the accumulator after the
-    // next finds its other three free.
-    template <class Take>
-    DEVICE void drain(Panels& accum, const Fp4Tile& tile, u32 lanes, Take take) {
-        const auto take_half = [&](int panel, int half) {
-            take(half_of(accum[panel], half), accum_address() + lanes + tile.quarter(panel, half) * kQuarterCols);
-        };
-        const auto release = [&] {
-            leave_tensor_memory();
-            shared().accum.empty(accum_iter_).arrive_in(1);
+    // Merges the next accumulator into the panels, by `merge(panel's pair, its pair, upper or lower rows, column)`.
+    //
+    // A warp reads all four quarters before it next releases one, so the accumulator after the next finds its other
+    // three free.
+    template <class Merge>
+    DEVICE void drain(AccumulatorTile (&accum)[kPanels], const Fp4Tile& tile, u32 lanes, Merge merge) {
+        const auto read = [&](int panel, int side, bool is_shared = false) {
+            const int first = tile.quarter(panel, side) * kQuarterCols;
+            Accumulator quarter[kQuarterCols / 8];
+            ptx::tmem_load(quarter, accum_address() + lanes + first);
+            if (is_shared) leave_tensor_memory(), shared().accum.empty(accum_iter_).arrive_in(1);
+#pragma unroll
+            for (int i = 0; i < kQuarterCols / 2; i += 2) {
+                float *to = &accum[panel][side * kQuarterCols / 8 + i / 4].r[i % 4], *from = &quarter[i / 4].r[i % 4];
+                const float2 merged = merge(make_float2(to[0], to[1]), make_float2(from[0], from[1]), i % 4 / 2,
+                                            first + i / 4 * 8 + Accumulator::column());
+                to[0] = merged.x, to[1] = merged.y;
+            }
         };
         enter_tensor_memory(shared().accum.full(accum_iter_), shared().accum.phase(accum_iter_));
+        // Quarters 0 and 3 have the same places in any layer's panels.
         if (accum_iter_ % 2) {
-            take_half(0, 0), release(), take_half(1, 1);
+            read(0, 0, true), read(1, 1);
         } else {
-            take_half(1, 1), release(), take_half(0, 0);
+            read(1, 1, true), read(0, 0);
         }
-        take_half(0, 1), take_half(1, 0);
+        read(0, 1), read(1, 0);
         accum_iter_++;
-    }
-
-    DEVICE static void add_quarter(Accumulator* accum, u32 address) {
-        Accumulator more[kQuarterCols / 8];
-        ptx::tmem_load_half(more, address);
-#pragma unroll
-        for (int i = 0; i < kQuarterCols / 2; i += 2) {
-            float *to = &accum[i / 4].r[i % 4], *from = &more[i / 4].r[i % 4];
-            const float2 total = ptx::add(make_float2(to[0], to[1]), make_float2(from[0], from[1]));
-            to[0] = total.x, to[1] = total.y;
-        }
     }
 
     const u32 tensor_memory_;
