@@ -123,6 +123,7 @@ fn the_full_card_cases_give_every_sm_several_tiles_of_each_kernel_that_does_a_st
         let others = [format!("attention_{name}"), format!("conv_{name}_128x128"), format!("conv_{name}_128x256")];
         [gemms.concat(), others.into()].concat()
     };
+    let tcgen05 = [native("tcgen05"), vec!["linear_tcgen05_fp4_128x256".into()]].concat();
     let portable = [
         "linear_heads_adjacent_128x128",
         "linear_heads_adjacent_256x128",
@@ -135,8 +136,7 @@ fn the_full_card_cases_give_every_sm_several_tiles_of_each_kernel_that_does_a_st
         "attention_128",
         "conv_tiled_128x128",
     ];
-    for (name, expected) in
-        [("h100", native("wgmma")), ("b200", native("tcgen05")), ("l40s", portable.map(String::from).into())]
+    for (name, expected) in [("h100", native("wgmma")), ("b200", tcgen05), ("l40s", portable.map(String::from).into())]
     {
         // The shapes follow the number of SMs, and a few keep the inputs small.
         let card = Dispatcher::new(GpuSpec { multiprocessors: 6, ..GpuSpec::named(name) });

@@ -27,7 +27,8 @@ DEVICE void measure_native_peak(const Peak& p) {
          word += kPeakThreads) {
         reinterpret_cast<u32*>(&shared)[word] = operand_noise(word);
     }
-    if (F == Format::kFp4 && threadIdx.x < 128) shared.scales.words[threadIdx.x] = operand_noise(threadIdx.x) & 0x3f3f3f3f;
+    if (F == Format::kFp4 && threadIdx.x < 128)
+        shared.scales.words[threadIdx.x] = operand_noise(threadIdx.x) & 0x3f3f3f3f;
     ptx::fence_async_proxy();
     const Descriptor weights(shared.weights.address());
 
@@ -39,14 +40,16 @@ DEVICE void measure_native_peak(const Peak& p) {
         // In NVFP4, one tile of scales serves x and both bands of the weights.
         const u32 x_scales = accum + 256, weight_scales = x_scales + ScaleTile::kColumns;
         if constexpr (F == Format::kFp4) {
-            for (u32 i = 0; i < 3; i++) ptx::tmem_copy<1>(x_scales + i * ScaleTile::kColumns, shared.scales.descriptor());
+            for (u32 i = 0; i < 3; i++)
+                ptx::tmem_copy<1>(x_scales + i * ScaleTile::kColumns, shared.scales.descriptor());
         }
 #pragma unroll 1
         for (int iteration = 0; iteration < p.iterations; iteration++) {
 #pragma unroll
             for (int k = 0; k < kMmasPerKBlock; k++) {
                 if constexpr (F == Format::kFp4) {
-                    ptx::tcgen05_mma_nvfp4<256, 1>(accum, x.step(k), weights.step(k), x_scales, weight_scales, iteration || k);
+                    ptx::tcgen05_mma_nvfp4<256, 1>(accum, x.step(k), weights.step(k), x_scales, weight_scales,
+                                                   iteration || k);
                 } else {
                     ptx::tcgen05_mma<F, 256, 1>(accum, x.step(k), weights.step(k), iteration || k);
                 }

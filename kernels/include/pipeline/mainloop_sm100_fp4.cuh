@@ -144,9 +144,11 @@ private:
         for_each_tile<Fp4Tile>(p, [&](const Fp4Tile& tile, u32) {
             const OuterScales scales(tile, row);
             AccumulatorTile accum[kPanels] = {};
-            drain(accum, tile, lanes, [&](float2, float2 sum, int half, int column) { return scales.apply(sum, half, column); });
+            drain(accum, tile, lanes,
+                  [&](float2, float2 sum, int half, int column) { return scales.apply(sum, half, column); });
             if (tile.rank()) {
-                drain(accum, tile, lanes, [](float2 scaled, float2 low_rank, int, int) { return ptx::add(scaled, low_rank); });
+                drain(accum, tile, lanes,
+                      [](float2 scaled, float2 low_rank, int, int) { return ptx::add(scaled, low_rank); });
             }
             tile.epilogue(accum, row);
         });

@@ -43,8 +43,7 @@ DEVICE void tmem_load(AccumulatorTile& accum, u32 address) {
 
 // Loads half as many columns.
 DEVICE void tmem_load(Accumulator (&accum)[8], u32 address) {
-    asm volatile("tcgen05.ld.sync.aligned.16x256b.x8.b32 {" PTX_SLOTS_0_TO_31
-                 "}, [%32]; tcgen05.wait::ld.sync.aligned;"
+    asm volatile("tcgen05.ld.sync.aligned.16x256b.x8.b32 {" PTX_SLOTS_0_TO_31 "}, [%32]; tcgen05.wait::ld.sync.aligned;"
                  : PTX_32("=f", ACCUM_AT, 0)
                  : "r"(address)
                  : "memory");

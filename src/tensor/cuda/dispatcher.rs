@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::native::portable_module;
 use super::{Choice, GpuSpec, Instruction, KernelGroup, Native, Target, Tiling, Tuning};
 use crate::base::message::{Setting, message};
-use crate::tensor::low_bit::BAND_ROWS;
 use crate::tensor::op::{Attention, Conv, ConvKind, HEAD_SIZE, Linear, Precision};
 use crate::{Error, Result};
 
@@ -44,7 +43,11 @@ impl Dispatcher {
 
     /// Returns the tilings that may run a layer whose weights need no decoding.
     pub fn tilings(&self, layer: &Linear, rows: usize) -> Vec<Tiling> {
-        let all = if self.native_linear(layer, rows).is_some() { Tiling::native_candidates(layer) } else { Tiling::candidates(layer) };
+        let all = if self.native_linear(layer, rows).is_some() {
+            Tiling::native_candidates(layer)
+        } else {
+            Tiling::candidates(layer)
+        };
         let enabled = Vec::from_iter(all.iter().copied().filter(|tiling| !self.disabled.contains(tiling)));
         if enabled.is_empty() { all.into() } else { enabled }
     }
@@ -64,11 +67,7 @@ impl Dispatcher {
     /// Instructions may round differently, so the choice depends on a layer's shape, and never on its weights' format.
     pub fn native_linear(&self, layer: &Linear, rows: usize) -> Option<Instruction> {
         let inner = &layer.weights[..layer.weights.len() - 1];
-        let has_whole_boxes = match layer.precision {
-            // A gated layer's values must start a band of scales.
-            Precision::Fp4 => layer.out.cols.is_multiple_of(BAND_ROWS),
-            _ => layer.epilogue.operands() > 1 || inner.iter().all(|part| part.rows().is_multiple_of(64)),
-        };
+        let has_whole_boxes = layer.epilogue.operands() > 1 || inner.iter().all(|part| part.rows().is_multiple_of(64));
         // These cards have no other kernel for FP8 or FP4.
         let is_only_native = matches!(layer.precision, Precision::Fp8 | Precision::Fp4);
         let is_wanted = rows > MOST_PLAIN_ROWS || is_only_native || self.tiling.is_some_and(Tiling::is_native);

@@ -128,7 +128,15 @@ impl Bindings {
     pub(super) fn map(&self, view: View, box_rows: usize) -> TensorMap {
         // A lone row may have any pitch, and a map may not.
         let (address, pitch) = (self.address(view), view.pitch.next_multiple_of(ROW_ALIGNMENT));
-        TensorMap { address, cols: view.cols, rows: view.rows, layers: 1, pitch, box_shape: [box_rows, 1], band_pitch: None }
+        TensorMap {
+            address,
+            cols: view.cols,
+            rows: view.rows,
+            layers: 1,
+            pitch,
+            box_shape: [box_rows, 1],
+            band_pitch: None,
+        }
     }
 
     /// Returns the tensor map of a matrix's block scales, with boxes of one band's tiles for `runs` runs.

@@ -79,9 +79,11 @@ impl Dispatcher {
         let launch = Launch::new(instruction.module(group), kernel, shape, arguments);
         let maps = [0, 1].map(|index| layers.get(index).map(|layer| native_maps(layer, at)).unwrap_or_default());
         let depth = |layer: &&Linear| {
-            layer.x.depth().next_multiple_of(NATIVE_RUNS * run_length(DType::NVFP4)) + layer.lora_rank().next_multiple_of(16)
+            layer.x.depth().next_multiple_of(NATIVE_RUNS * run_length(DType::NVFP4))
+                + layer.lora_rank().next_multiple_of(16)
         };
-        let issued_flop = layers.iter().map(|layer| (2 * tiles(layer) * tiling.rows * tiling.cols * depth(layer)) as u64).sum();
+        let issued_flop =
+            layers.iter().map(|layer| (2 * tiles(layer) * tiling.rows * tiling.cols * depth(layer)) as u64).sum();
         Some(Launch { issued_flop, ..launch.native(group, all_tiles, maps.into_iter().flatten().flatten().collect()) })
     }
 }
