@@ -106,7 +106,7 @@ fn no_kernel_spills_or_has_a_stack_and_each_has_a_ragged_case() {
 
 #[test]
 fn each_native_kernel_has_a_ragged_case_in_which_every_block_takes_three_tiles() {
-    for (target, kernels) in [(Target(90), 10), (Target(100), 9)] {
+    for (target, kernels) in [(Target(90), 10), (Target(100), 10)] {
         let ragged = cases().into_iter().filter(|case| case.kind == Kind::Ragged);
         let variants = Vec::from_iter(ragged.flat_map(|case| case.variants(&crate::card_of(target), 0, Spacing::Near)));
         let native = || variants.iter().flat_map(|variant| variant.launches()).filter(|launch| launch.group.is_some());
@@ -123,6 +123,7 @@ fn the_full_card_cases_give_every_sm_several_tiles_of_each_kernel_that_does_a_st
         let others = [format!("attention_{name}"), format!("conv_{name}_128x128"), format!("conv_{name}_128x256")];
         [gemms.concat(), others.into()].concat()
     };
+    let tcgen05 = [native("tcgen05"), vec!["linear_tcgen05_fp4_128x256".into()]].concat();
     let portable = [
         "linear_heads_adjacent_128x128",
         "linear_heads_adjacent_256x128",
@@ -135,8 +136,7 @@ fn the_full_card_cases_give_every_sm_several_tiles_of_each_kernel_that_does_a_st
         "attention_128",
         "conv_tiled_128x128",
     ];
-    for (name, expected) in
-        [("h100", native("wgmma")), ("b200", native("tcgen05")), ("l40s", portable.map(String::from).into())]
+    for (name, expected) in [("h100", native("wgmma")), ("b200", tcgen05), ("l40s", portable.map(String::from).into())]
     {
         // The shapes follow the number of SMs, and a few keep the inputs small.
         let card = Dispatcher::new(GpuSpec { multiprocessors: 6, ..GpuSpec::named(name) });
