@@ -27,6 +27,7 @@ import check_encoders
 import low_bit_files
 import numpy as np
 import torch
+import transformers
 from low_bit_files import Tensors
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -127,6 +128,7 @@ def measure_encoder(case: check_encoders.Case, folder: Path) -> dict[tuple[str, 
 
 @torch.inference_mode()
 def measure_encoders(scratch: Path) -> None:
+    transformers.logging.set_verbosity_error()
     cases = [check_encoders.t5_case(), next(check_encoders.decoder_cases(scratch))]
     (scratch / "packed").mkdir()
     errors = [measure_encoder(case, scratch / "packed") for case in cases]

@@ -168,10 +168,6 @@ fn linear(op: &Linear) {
     let is_in_format =
         |weight: &Weight| op.precision.quantised() == Some(weight.values.dtype) && weight.blocks.is_some();
     assert!(!op.precision.is_four_bit() || op.weights.iter().all(is_in_format));
-    let is_headed = matches!(op.epilogue, Epilogue::Heads(Heads { pairing: Pairing::Adjacent, .. }));
-    let has_whole_heads = is_headed && op.weights.iter().all(|weight| weight.rows().is_multiple_of(HEAD_SIZE));
-    let is_lone = !matches!(op.epilogue, Epilogue::Heads(_)) && op.weights.len() == op.epilogue.operands();
-    assert!(!is_quantised || has_whole_heads || is_lone, "no quantised kernel takes this stack");
     if let Some(LowRank { x, up }) = &op.low_rank {
         expect(op.down, BF16, (x.cols, op.x.cols));
         assert_eq!(up.len(), op.epilogue.operands());

@@ -4,7 +4,7 @@ use super::Launch;
 use super::arguments::Matrix;
 use crate::tensor::cuda::driver::TensorMap;
 use crate::tensor::cuda::{Dispatcher, KernelGroup, Tiling};
-use crate::tensor::op::{Activation, Epilogue, Linear, Op, Pairing};
+use crate::tensor::op::{Activation, Epilogue, HEAD_SIZE, Linear, Op, Pairing};
 use crate::tensor::{Address, Bindings, DType, View};
 
 #[derive(Clone, Copy, Default)]
@@ -112,6 +112,17 @@ impl AnyLinear {
             }
         }
     }
+}
+
+/// Panics for a quantised layer that only an encoder has. The CPU runs those, to measure a precision's error.
+pub(super) fn check_stack(op: &Linear) {
+    let is_taken = match op.epilogue {
+        Epilogue::Heads(heads) => {
+            heads.pairing == Pairing::Adjacent && op.weights.iter().all(|part| part.rows().is_multiple_of(HEAD_SIZE))
+        }
+        other => op.weights.len() == other.operands(),
+    };
+    assert!(is_taken || op.x.dtype == DType::BF16, "no quantised kernel takes this stack");
 }
 
 /// Launches a layer whose weights are in the format of its input.

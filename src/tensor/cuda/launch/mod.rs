@@ -35,6 +35,7 @@ impl Dispatcher {
 
     pub(super) fn launches(&self, op: &Op, at: &Bindings) -> Vec<Launch> {
         op.check();
+        op.parts().iter().filter_map(Op::as_linear).for_each(linear::check_stack);
         // A pair's tiles share the same waves, so one tiling is chosen for both.
         let rows = op.rows();
         if let Some(both) = self.native_layers(op.parts(), rows, at).or_else(|| self.native_fp4(op.parts(), rows, at)) {
