@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 use sha2::{Digest, Sha256};
 
 use super::{Checkpoint, MappedFile};
-use crate::Result;
 use crate::base::files;
 use crate::tensor::Bytes;
+use crate::{Error, Result};
 
 /// A larger checkpoint is sampled, since to hash it would take longer than to load it.
 const MAX_HASHED_BYTES: usize = 256 << 20;
@@ -55,6 +55,14 @@ pub struct Inputs(pub Vec<Arc<Sources>>);
 impl Inputs {
     pub fn check_unchanged(&self) -> Result<()> {
         self.0.iter().try_for_each(|sources| sources.check_unchanged())
+    }
+
+    /// Names a tensor of scales that is not finite, and its file. That may read gigabytes, so it is for after a failure.
+    pub fn find_non_finite(&self) -> Option<Error> {
+        self.0.iter().flat_map(|sources| &sources.mapped).find_map(|bytes| {
+            let file = Checkpoint::from_bytes(bytes.within::<MappedFile>()?.0.path(), bytes).ok()?;
+            Some(file.tensor_error(file.non_finite_companion()?, "is not finite"))
+        })
     }
 
     /// Returns a digest of the files' content, and not of their names, times or order. Batch receipts store it.

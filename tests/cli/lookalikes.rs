@@ -51,38 +51,16 @@ fn assert_is(checkpoint: &Checkpoint, what: &str) {
 }
 
 #[test]
-fn bitsandbytes_nf4_is_named() {
-    let changes = [
-        in_layer("weight", bytes(Format::U8, [384 * 128 / 2, 1])),
-        in_layer("weight.absmax", Tensor::filled(&[384 * 128 / 64], 1.0)),
-        in_layer("weight.quant_state.bitsandbytes__nf4", Tensor::u8("{}")),
-    ];
-    assert_is(&dev_with(changes), "NF4");
+fn eight_bit_bitsandbytes_is_named() {
+    let changes = [in_layer("weight", bytes(Format::I8, [384, 128])), in_layer("SCB", Tensor::filled(&[384], 1.0))];
+    assert_is(&dev_with(changes), "8-bit bitsandbytes");
 }
 
 #[test]
-fn nvfp4_is_named_although_it_has_the_scales_of_fp8() {
-    let changes = [
-        in_layer("weight", bytes(Format::U8, [384, 64])),
-        in_layer("weight_scale", bytes(Format::F8_E4M3, [384, 8])),
-        in_layer("weight_scale_2", Tensor::filled(&[], 1.0)),
-        in_layer("comfy_quant", Tensor::u8(r#"{"format": "nvfp4"}"#)),
-    ];
-    assert_is(&dev_with(changes), "NVFP4");
-}
-
-#[test]
-fn int8_is_named_although_it_has_the_scales_of_fp8() {
+fn int8_that_nothing_describes_is_not_taken_for_fp8_although_it_has_its_scales() {
     let changes =
         [in_layer("weight", bytes(Format::I8, [384, 128])), in_layer("weight_scale", Tensor::filled(&[], 1.0))];
-    assert_is(&dev_with(changes), "INT8");
-}
-
-#[test]
-fn nunchaku_is_named_although_it_holds_low_rank_branches_as_a_lora_does() {
-    let parts = ["qweight", "wscales", "smooth", "lora_down", "lora_up"];
-    let names = parts.map(|part| format!("transformer_blocks.0.qkv_proj.{part}"));
-    assert_is(&only(&names.each_ref().map(String::as_str)), "Nunchaku");
+    assert_run_refuses(&safetensors(&dev_with(changes)), &[LAYER, "I8", "comfy_quant"]);
 }
 
 #[test]

@@ -39,6 +39,7 @@ mod lookalikes;
 mod lora;
 mod lora_engine;
 mod lora_reports;
+mod low_bit;
 mod manual;
 mod models;
 mod mold;

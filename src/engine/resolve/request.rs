@@ -127,6 +127,9 @@ impl ResolvedRequest {
             if error.kind() != ErrorKind::NonFinite {
                 return error;
             }
+            if let Some(cause) = self.model.inputs.find_non_finite() {
+                return error.and(message!("{}", cause)).and("Use another file");
+            }
             let adapters = Vec::from_iter(self.parameters.loras.iter().map(|lora| &*lora.name)).join(", ");
             if !adapters.is_empty() {
                 error = error.and(format_args!("Try a lower scale for {adapters}, or none"));

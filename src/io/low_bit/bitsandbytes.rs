@@ -44,7 +44,7 @@ pub fn read(layer: StoredLayer) -> Result<LowBitLayer> {
             (row * cols..).zip(out).for_each(|(index, x)| *x = levels[*x as usize] * absmax(index / block));
         })
     };
-    Ok(LowBitLayer { weight, bias: None, tensors: &TENSORS })
+    Ok(LowBitLayer { weight, format: DType::NF4, bias: None, tensors: &TENSORS })
 }
 
 /// Returns the function from a block to its scale. With double quantisation, those are bytes with scales of their own.
@@ -65,9 +65,9 @@ fn absmax(
     if !layer.has(NESTED_ABSMAX) && state.nested_offset.is_none() {
         return Ok(Box::new(float(layer.vector(ABSMAX, blocks)?)));
     }
-    let (Some(group @ 1..), Some(offset)) = (state.nested_blocksize.map(|size| size as usize), state.nested_offset)
-    else {
-        return Err(layer.error(leaf, "lacks the nested_blocksize or the nested_offset of its nested_absmax"));
+    let offset = state.nested_offset.filter(|offset| offset.is_finite());
+    let (Some(group @ 1..), Some(offset)) = (state.nested_blocksize.map(|size| size as usize), offset) else {
+        return Err(layer.error(leaf, "lacks a usable nested_blocksize or nested_offset for its nested_absmax"));
     };
     let (codes, levels) = (layer.bytes(ABSMAX, &["U8"], blocks)?, layer.values(NESTED_LEVELS, 256)?);
     let outer = float(layer.vector(NESTED_ABSMAX, blocks.div_ceil(group))?);

@@ -8,8 +8,13 @@ use crate::tensor::low_bit::{BAND_ROWS, scales_shape, word_offset};
 use crate::tensor::{Bytes, DType, HostTensor};
 use crate::{Error, Result};
 
+/// Scales and low-rank branches come to gigabytes, so only this much of each is checked when its layer is read.
+const CHECKED_BYTES: usize = 4096;
+
 pub struct LowBitLayer {
     pub weight: HostTensor,
+    /// The type of its codes. The weight is BF16 instead if kernels cannot take its shape.
+    pub format: DType,
     /// The bias, if the file has it in an order of its own.
     pub bias: Option<HostTensor>,
     /// The last parts of the names that the scheme accounts for. The codes come first.
@@ -49,11 +54,30 @@ impl<'a> StoredLayer<'a> {
         }
     }
 
+    /// Refuses a tensor that is not flat and has another number of rows. Its size cannot show that it is transposed.
+    pub fn check_rows(self, leaf: &str, rows: usize) -> Result<()> {
+        match &self.entry(leaf)?.shape[..] {
+            shape @ [found, _, ..] if *found != rows => {
+                Err(self.error(leaf, format_args!("has shape {shape:?}, but its layer needs {rows} rows")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Returns a tensor of one of these types, which must have so many bytes, whatever its shape says.
     pub fn bytes(self, leaf: &str, types: &[&str], count: usize) -> Result<Bytes> {
         let Entry { shape, bytes, .. } = self.typed(leaf, types)?;
         let cause = || format!("has shape {shape:?}, which is {} bytes, but its layer needs {count}", bytes.len());
         if bytes.len() == count { Ok(bytes.clone()) } else { Err(self.error(leaf, cause())) }
+    }
+
+    /// Returns [`Self::bytes`] that are numbers of `dtype`, of which the first must be finite.
+    pub fn numbers(self, leaf: &str, types: &[&str], dtype: DType, count: usize) -> Result<Bytes> {
+        let bytes = self.bytes(leaf, types, dtype.bytes(count))?;
+        match first_non_finite(dtype, &bytes[..bytes.len().min(CHECKED_BYTES)]) {
+            Some(value) => Err(self.error(leaf, format_args!("holds {value}"))),
+            None => Ok(bytes),
+        }
     }
 
     fn typed(self, leaf: &str, types: &[&str]) -> Result<&'a Entry> {
@@ -63,11 +87,11 @@ impl<'a> StoredLayer<'a> {
         }
     }
 
-    /// Returns so many floats as a vector, without reading them.
+    /// Returns so many floats as a vector, and reads only the first of them.
     pub fn vector(self, leaf: &str, count: usize) -> Result<HostTensor> {
         const TYPES: [&str; 3] = ["F32", "BF16", "F16"];
         let dtype = self.typed(leaf, &TYPES)?.dtype.clone().expect("it is one of those");
-        Ok(HostTensor::new(dtype, 1, count, self.bytes(leaf, &TYPES, dtype.bytes(count))?))
+        Ok(HostTensor::new(dtype, 1, count, self.numbers(leaf, &TYPES, dtype, count)?))
     }
 
     /// Reads a short vector, whose values must all be finite.
@@ -83,6 +107,19 @@ impl<'a> StoredLayer<'a> {
     pub fn optional(self, leaf: &str, count: usize) -> Result<Option<Vec<f32>>> {
         self.has(leaf).then(|| self.values(leaf, count)).transpose()
     }
+}
+
+/// Returns the first number that is not finite. Those of MXFP8 are its exponents.
+pub fn first_non_finite(dtype: DType, bytes: &[u8]) -> Option<f32> {
+    if dtype == DType::MXFP8 {
+        return bytes.contains(&u8::MAX).then_some(f32::NAN);
+    }
+    let mut buffer = [0.0; 1024];
+    bytes.chunks(dtype.bytes(buffer.len())).find_map(|bytes| {
+        let values = &mut buffer[..bytes.len() / dtype.bytes(1)];
+        dtype.decode(bytes, values);
+        values.iter().copied().find(|value| !value.is_finite())
+    })
 }
 
 pub fn vector(values: Vec<f32>) -> HostTensor {

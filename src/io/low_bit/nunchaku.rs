@@ -25,7 +25,7 @@ pub fn read(layer: StoredLayer, is_fused: bool) -> Result<LowBitLayer> {
     let has_any = |names: &[&str; 8]| names[4..].iter().any(|leaf| layer.has(leaf));
     match [&OWN_NAMES, &LITE_NAMES].into_iter().find(|names| has_any(names)) {
         Some(names) => svdquant(layer, names, is_fused),
-        None if layer.has(SCALES) => awq(layer, is_fused),
+        None if layer.has(SCALES) || layer.has(ZEROS) => awq(layer, is_fused),
         None => Err(layer.error(CODES, "has no wscales, so it is GPTQ, AWQ or another scheme that is not Nunchaku's")),
     }
 }
@@ -45,7 +45,8 @@ fn svdquant(layer: StoredLayer, names: &'static [&str; 8], is_fused: bool) -> Re
             *word = word.map(|byte| if is_fp4 { byte.rotate_left(4) } else { byte });
         }
     });
-    let scales = layer.bytes(SCALES, &["F8_E4M3", "BF16"], rows * runs * if is_fp4 { 4 } else { 2 })?;
+    let (scale_type, per_run) = if is_fp4 { (DType::F8_E4M3, 4) } else { (DType::BF16, 1) };
+    let scales = layer.numbers(SCALES, &["F8_E4M3", "BF16"], scale_type, rows * runs * per_run)?;
     let blocks = scale_tiles(&codes, move |n, run| {
         let tile = n / 128 * runs + run;
         if is_fp4 {
@@ -61,8 +62,12 @@ fn svdquant(layer: StoredLayer, names: &'static [&str; 8], is_fused: bool) -> Re
     if factors.iter().any(|factor| !factor.is_finite()) {
         return Err(layer.error(smooth, "holds zero"));
     }
-    let outer = layer.optional("wtscale", 1)?.map_or(1.0, |scale| scale[0]);
     let by_row = layer.optional("wcscales", rows)?.map_or(vec![1.0; rows], in_order);
+    // E4M3 cannot reach down to the size of a weight, so FP4 always has one outer scale or the other.
+    if is_fp4 && !layer.has("wtscale") && by_row.iter().all(|&scale| scale == 1.0) {
+        return Err(layer.error("wtscale", "is missing, and no wcscales take its place"));
+    }
+    let outer = layer.optional("wtscale", 1)?.map_or(1.0, |scale| scale[0]);
     let is_shifted = is_fused && !is_fp4 && layer.name.ends_with("fc2");
     let weight = Weight {
         scales: Some(vector(by_row.into_iter().map(|scale| scale * outer).collect())),
@@ -72,7 +77,12 @@ fn svdquant(layer: StoredLayer, names: &'static [&str; 8], is_fused: bool) -> Re
         ..codes.into()
     };
     let weight = HostTensor::low_bit(weight, Some(low_rank(layer, [down, up], rows, cols)?));
-    Ok(LowBitLayer { weight, bias: layer.optional("bias", rows)?.map(in_order).map(vector), tensors: names })
+    Ok(LowBitLayer {
+        weight,
+        format: dtype,
+        bias: layer.optional("bias", rows)?.map(in_order).map(vector),
+        tensors: names,
+    })
 }
 
 fn check_shape(layer: StoredLayer, rows: usize, cols: usize) -> Result<()> {
@@ -95,10 +105,11 @@ fn low_rank(layer: StoredLayer, [down, up]: [&str; 2], rows: usize, cols: usize)
     }
     let in_fragment = |i: usize, j: usize| i % 8 * 32 + j % 8 / 2 * 8 + i % 16 / 8 * 4 + j % 16 / 8 * 2 + j % 2;
     let fragment = move |long: usize, r: usize| (long / 16 * (rank / 16) + r / 16) * 256;
-    let [down, up] = [(down, cols), (up, rows)].map(|(leaf, length)| layer.bytes(leaf, &["BF16"], 2 * rank * length));
+    let read = |leaf, length| layer.numbers(leaf, &["BF16"], DType::BF16, rank * length);
+    let (up, down) = (read(up, rows)?, read(down, cols)?);
     Ok([
-        permuted(down?, rank, cols, move |r, k| fragment(k, r) + in_fragment(r, k)),
-        permuted(up?, rows, rank, move |n, r| fragment(n, r) + in_fragment(n, r)),
+        permuted(down, rank, cols, move |r, k| fragment(k, r) + in_fragment(r, k)),
+        permuted(up, rows, rank, move |n, r| fragment(n, r) + in_fragment(n, r)),
     ])
 }
 
@@ -137,9 +148,13 @@ fn awq(layer: StoredLayer, is_fused: bool) -> Result<LowBitLayer> {
         }
     });
     // The groups may be padded.
-    let groups = layer.byte_shape(SCALES, &["BF16"])?[0].clamp(cols / 64, (cols / 64).next_multiple_of(16));
-    let [scales, zeros] = [SCALES, ZEROS].map(|leaf| layer.bytes(leaf, &["BF16"], 2 * groups * rows));
-    let (scales, zeros) = (scales?, zeros?);
+    let padded = (cols / 64).next_multiple_of(16);
+    let groups = if layer.byte_shape(SCALES, &["BF16"])?[0] == padded { padded } else { cols / 64 };
+    let read = |leaf| {
+        layer.check_rows(leaf, groups)?;
+        layer.numbers(leaf, &["BF16"], DType::BF16, groups * rows)
+    };
+    let (scales, zeros) = (read(SCALES)?, read(ZEROS)?);
     let blocks = scale_tiles(&codes, move |row, group| {
         let at = 2 * (group * rows + stored_row(row));
         [zeros[at], zeros[at + 1], scales[at], scales[at + 1]]
@@ -149,5 +164,5 @@ fn awq(layer: StoredLayer, is_fused: bool) -> Result<LowBitLayer> {
         vector((0..rows).map(stored_row).map(|n| bias[n] - one(n)).collect())
     });
     let weight = HostTensor::low_bit(Weight { blocks: Some(blocks), ..codes.into() }, None);
-    Ok(LowBitLayer { weight, bias, tensors: &[CODES, SCALES, ZEROS] })
+    Ok(LowBitLayer { weight, format: DType::UINT4, bias, tensors: &[CODES, SCALES, ZEROS] })
 }

@@ -19,12 +19,14 @@ const NVFP4_BLOCK: usize = 16;
 pub fn read(layer: StoredLayer) -> Result<Option<LowBitLayer>> {
     let description = layer.file.description(layer.name)?;
     let is_bytes = |leaf| layer.type_of(leaf).is_ok_and(|name| ["U8", "I8", "F8_E8M0"].contains(&&*name));
+    let is = |leaf, wanted| layer.type_of(leaf).is_ok_and(|name| name == wanted);
+    let has_nvfp4_scales = layer.has(OUTER_SCALE) || is(CODES, "U8") && is(SCALE, "F8_E4M3");
     let mut weight = match description.as_ref().and_then(|it| it.format.as_deref()) {
         Some("nvfp4") => comfy_nvfp4(layer)?,
         Some("mxfp8") => mxfp8(layer)?,
         Some("int8_tensorwise") => with_row_scales(layer, DType::INT8)?,
         Some("convrot_w4a4") => with_row_scales(layer, DType::INT4)?,
-        None if layer.has(OUTER_SCALE) && !layer.file.has_descriptions() => modelopt_nvfp4(layer)?,
+        None if has_nvfp4_scales && !layer.file.has_descriptions() => modelopt_nvfp4(layer)?,
         None if layer.has(SCALE) && (is_bytes(CODES) || is_bytes(SCALE)) => {
             let cause = format!("is {}, and no {DESCRIPTION} names its format", layer.type_of(CODES)?);
             return Err(layer.error(CODES, cause));
@@ -40,7 +42,7 @@ pub fn read(layer: StoredLayer) -> Result<Option<LowBitLayer>> {
         weight.calibration = Some(Calibration { input_scale, shift: 0.0 });
     }
     let tensors = if dtype == DType::NVFP4 { &[CODES, COLUMN_SCALE, OUTER_SCALE][..] } else { &[CODES, COLUMN_SCALE] };
-    Ok(Some(LowBitLayer { weight: HostTensor::low_bit(weight, None), bias: None, tensors }))
+    Ok(Some(LowBitLayer { weight: HostTensor::low_bit(weight, None), format: dtype, bias: None, tensors }))
 }
 
 fn rotation(layer: StoredLayer, description: &Description, dtype: DType, cols: usize) -> Result<Option<usize>> {
@@ -73,10 +75,10 @@ fn positive(layer: StoredLayer, leaf: &str) -> Result<f32> {
     }
 }
 
-/// Returns block scales that are tiled already.
-fn stored_tiles(layer: StoredLayer, codes: &HostTensor, types: &[&str]) -> Result<HostTensor> {
+/// Returns block scales of `dtype` that are tiled already.
+fn stored_tiles(layer: StoredLayer, codes: &HostTensor, types: &[&str], dtype: DType) -> Result<HostTensor> {
     let (bands, words) = scales_shape(codes.dtype, codes.rows, codes.cols);
-    Ok(HostTensor::new(DType::F32, bands, words, layer.bytes(SCALE, types, 4 * bands * words)?))
+    Ok(HostTensor::new(DType::F32, bands, words, layer.numbers(SCALE, types, dtype, 4 * bands * words)?))
 }
 
 fn nvfp4(layer: StoredLayer, codes: HostTensor, blocks: HostTensor) -> Result<Weight<HostTensor>> {
@@ -87,7 +89,7 @@ fn nvfp4(layer: StoredLayer, codes: HostTensor, blocks: HostTensor) -> Result<We
 
 fn comfy_nvfp4(layer: StoredLayer) -> Result<Weight<HostTensor>> {
     let codes = codes(layer, DType::NVFP4, &["U8"], NVFP4_BLOCK)?;
-    let blocks = stored_tiles(layer, &codes, &BLOCK_SCALE_TYPES)?;
+    let blocks = stored_tiles(layer, &codes, &BLOCK_SCALE_TYPES, DType::F8_E4M3)?;
     nvfp4(layer, codes, blocks)
 }
 
@@ -95,7 +97,8 @@ fn comfy_nvfp4(layer: StoredLayer) -> Result<Weight<HostTensor>> {
 fn modelopt_nvfp4(layer: StoredLayer) -> Result<Weight<HostTensor>> {
     let stored = codes(layer, DType::NVFP4, &["U8"], NVFP4_BLOCK)?;
     let (rows, per_row, swapped) = (stored.rows, stored.cols / NVFP4_BLOCK, stored.bytes());
-    let scales = layer.bytes(SCALE, &BLOCK_SCALE_TYPES, rows * per_row)?;
+    layer.check_rows(SCALE, rows)?;
+    let scales = layer.numbers(SCALE, &BLOCK_SCALE_TYPES, DType::F8_E4M3, rows * per_row)?;
     if looks_tiled(&scales, per_row) {
         let cause =
             format!("is tiled as ComfyUI's are, but the file has lost the {DESCRIPTION} or metadata that says so");
@@ -137,12 +140,13 @@ fn looks_tiled(scales: &[u8], per_row: usize) -> bool {
 
 fn mxfp8(layer: StoredLayer) -> Result<Weight<HostTensor>> {
     let codes = codes(layer, DType::MXFP8, &["F8_E4M3"], 32)?;
-    Ok(Weight { blocks: Some(stored_tiles(layer, &codes, &["F8_E8M0", "U8"])?), ..codes.into() })
+    Ok(Weight { blocks: Some(stored_tiles(layer, &codes, &["F8_E8M0", "U8"], DType::MXFP8)?), ..codes.into() })
 }
 
 /// Reads integer codes with one scale, or one for each row.
 fn with_row_scales(layer: StoredLayer, dtype: DType) -> Result<Weight<HostTensor>> {
     let codes = codes(layer, dtype, &["I8"], 1)?;
     let count = if layer.entry(SCALE)?.shape.iter().all(|&size| size == 1) { 1 } else { codes.rows };
+    layer.check_rows(SCALE, count)?;
     Ok(Weight { scales: Some(vector(layer.values(SCALE, count)?.repeat(codes.rows / count))), ..codes.into() })
 }

@@ -1,6 +1,7 @@
 //! Our parsers, on seeded changes to good inputs. `scripts/fuzz` goes on from the same inputs, with coverage to guide it.
 
 mod absurd;
+mod low_bit;
 mod seeds;
 mod subjects;
 
@@ -59,6 +60,11 @@ fn a_container_is_refused_or_can_be_read_whole() {
 #[test]
 fn a_network_is_refused_or_suits_the_kernels() {
     check("weights", subjects::weights, seeds::networks(), 1000);
+}
+
+#[test]
+fn a_quantised_layer_is_refused_or_suits_the_kernels() {
+    check("low_bit", low_bit::layer, seeds::low_bit_layers(), 5000);
 }
 
 #[test]

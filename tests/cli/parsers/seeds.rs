@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::support::drawing;
 use crate::tiny;
 use crate::tiny::containers::{Field, gguf, safetensors_with};
+use crate::tiny::low_bit::{Codes, Scheme};
 use crate::tiny::tensor::{self, Format, Tensor};
 
 pub fn containers() -> Vec<Vec<u8>> {
@@ -62,6 +63,21 @@ fn listing(file: &Checkpoint) -> Vec<u8> {
         Some(format!("{name} {:?}{}\n", dtype.ok()?, String::from_iter(shape.iter().map(|size| format!(" {size}")))))
     });
     format!("1 = 1\n{}", String::from_iter(lines)).into()
+}
+
+pub fn low_bit_layers() -> Vec<Vec<u8>> {
+    use Scheme::*;
+    let scaled = [SmoothedNvfp4, DynamicNvfp4, ModelOpt, Mxfp8, Int8, ConvRot(64), W4a4(16)];
+    let others = [Nf4(64), NestedFp4(64), Nunchaku(Codes::Int4), Lite(Codes::Fp4), Awq];
+    let line = |(leaf, Tensor { format, shape, bytes }): (&str, Tensor)| match leaf {
+        _ if leaf == "comfy_quant" || leaf.contains("quant_state") => {
+            format!("{leaf} {}\n", str::from_utf8(&bytes).unwrap())
+        }
+        _ => format!("{leaf} {format:?}{}\n", String::from_iter(shape.iter().map(|size| format!(" {size}")))),
+    };
+    let lines =
+        |scheme: Scheme| String::from_iter(scheme.draw("layer", [128, 256], 0.02).tensors.into_iter().map(line));
+    scaled.into_iter().chain(others).map(|scheme| format!("1 = 1\n{}", lines(scheme)).into()).collect()
 }
 
 pub fn adapters() -> Vec<Vec<u8>> {

@@ -25,7 +25,7 @@ use fluxcore::io::Checkpoint;
 use fluxcore::serve::{AccessPolicy, ModelRegistry, Pool, Server};
 use fluxcore::tensor::cuda::{Dispatcher, GpuSpec};
 use fluxcore::tensor::{Backend, Bytes, DType};
-use fluxcore::{DeviceChoice, Engine, ImageFormat, Options, Request};
+use fluxcore::{DeviceChoice, Engine, ImageFormat, Options, Precision, Request};
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 
@@ -151,9 +151,13 @@ fn listing(bytes: &[u8]) -> Option<Checkpoint> {
     Some(Checkpoint::in_memory("listing".as_ref(), tensors))
 }
 
-/// Makes a graph and its launches, which check each operation against its kernel's contract.
 fn describe<T>(build: impl FnOnce(&mut Graph) -> T) -> T {
-    let card = Dispatcher::new(GpuSpec::named("h100"));
+    describe_on("h100", build)
+}
+
+/// Makes a graph and its launches, which check each operation against its kernel's contract.
+pub fn describe_on<T>(card: &str, build: impl FnOnce(&mut Graph) -> T) -> T {
+    let card = Dispatcher::new(GpuSpec::named(card));
     let mut graph = Graph::new(Backend::Cuda(card.clone()));
     let built = build(&mut graph);
     graph.end_segment();
@@ -175,8 +179,8 @@ fn step(g: &mut Graph, transformer: &Transformer) {
         1.0,
     );
     let latent = g.state(DType::F32, GRID.tokens(), transformer.input_channels());
-    let input =
-        StepInput { context: &context, modulations: context.modulations, latent, precision: Default::default() };
+    let (modulations, precision) = (context.modulations, Precision::Exact);
+    let input = StepInput { context: &context, modulations, latent, precision, has_int8_attention: false };
     transformer.forward(g, input, Prompts::Positive);
 }
 

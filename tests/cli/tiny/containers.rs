@@ -20,7 +20,8 @@ pub fn safetensors_with(checkpoint: &Checkpoint, metadata: Value) -> Vec<u8> {
     // As in published files, the widest type comes first, which keeps every tensor aligned.
     let mut tensors: Vec<_> = checkpoint.iter().collect();
     tensors.sort_by_key(|(_, tensor)| {
-        [Format::F64, Format::I64, Format::F32, Format::BF16, Format::F16].map(|wide| tensor.format != wide)
+        [Format::F64, Format::I64, Format::F32, Format::I32, Format::BF16, Format::F16]
+            .map(|wide| tensor.format != wide)
     });
 
     let (mut header, mut data) = (json!({"__metadata__": metadata}), Vec::new());
@@ -115,6 +116,7 @@ fn gguf_type(format: Format) -> u32 {
         Format::IQ4_NL => 20,
         Format::IQ4_XS => 23,
         Format::I8 => 24,
+        Format::I32 => 26,
         Format::I64 => 27,
         Format::F64 => 28,
         Format::BF16 => 30,

@@ -17,6 +17,7 @@ mod files;
 pub mod flux1;
 mod flux2;
 pub mod fp8;
+pub mod low_bit;
 pub mod tensor;
 pub mod tokenizer;
 pub mod transformer;

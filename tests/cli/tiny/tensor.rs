@@ -23,6 +23,7 @@ pub enum Format {
     F8_E4M3,
     F8_E5M2,
     I64,
+    I32,
     I8,
     U8,
     Q4_0,
