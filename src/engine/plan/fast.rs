@@ -42,13 +42,14 @@ pub(super) fn describe(backend: &Backend, request: &ResolvedRequest, sampling: S
 fn fastest_precision(gpu: &Dispatcher, transformer: &Transformer) -> Precision {
     let has = |format: DType| transformer.block_matrices().any(|matrix| matrix.dtype == format);
     let has_integers = transformer.block_matrices().any(|matrix| matrix.parts().rotation.is_some());
-    let (is_native, four_bit) = (gpu.spec.native().is_some(), calibrated_format(transformer));
+    let is_calibrated = |precision| calibrated_format(transformer, precision).is_some();
+    let is_native = gpu.spec.native().is_some();
     // INT8 is as fast as FP8 and more accurate, but needs a rotation, which costs most where MMAs are fastest. A GeForce
     // card before sm_120 runs FP8 at half the rate. Between equals, a file's own values win.
     let has_fast_fp8 = gpu.spec.full_rate || gpu.has_gemms(Precision::Fp4);
     let candidates = [
-        (Precision::Fp4, four_bit == Some(DType::NVFP4)),
-        (Precision::Int4, four_bit == Some(DType::INT4)),
+        (Precision::Fp4, is_calibrated(Precision::Fp4)),
+        (Precision::Int4, is_calibrated(Precision::Int4)),
         (Precision::Int8, has_integers && (!is_native || gpu.native.get(KernelGroup::Int8).is_some())),
         (Precision::Fp8, is_native || has_fast_fp8 && has(DType::F8_E4M3)),
     ];

@@ -5,10 +5,10 @@ use crate::flux::nn::transformer::Transformer;
 use crate::tensor::DType;
 use crate::{Error, Precision, Result};
 
-/// Returns the 4-bit format that some of a transformer's layers were calibrated to multiply in.
-pub fn calibrated_format(transformer: &Transformer) -> Option<DType> {
-    let calibrated = transformer.block_matrices().filter(|matrix| matrix.calibration.is_some());
-    calibrated.map(|matrix| matrix.dtype).find(|format| matches!(format, DType::NVFP4 | DType::INT4))
+/// Returns the format that `precision` multiplies in, if some of a transformer's layers were calibrated for it.
+pub fn calibrated_format(transformer: &Transformer, precision: Precision) -> Option<DType> {
+    let mut calibrated = transformer.block_matrices().filter(|matrix| matrix.calibration.is_some());
+    precision.quantised().filter(|&format| calibrated.any(|matrix| matrix.dtype == format))
 }
 
 /// Refuses a 4-bit precision for a model whose file is in another `format`.

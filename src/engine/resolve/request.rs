@@ -49,7 +49,8 @@ impl ResolvedRequest {
         let images = ImageInputs::new(request, kind)?;
         let mut parameters = Parameters::new(request, model_files, settings, images);
         parameters.attention = (attention == AttentionPath::Int8).then_some(attention);
-        check_calibration(request.precision, &parameters.model, calibrated_format(&model.transformer))?;
+        let format = calibrated_format(&model.transformer, request.precision);
+        check_calibration(request.precision, &parameters.model, format)?;
         let adapters = LoadedAdapters::get(model_cache, request, &mut model, &parameters.model)?;
         let Decoded { canvas: grid, conditions, paste_back } =
             images.decode(request, kind, settings.grid(), settings.usual_side, model.transformer.latent_channels())?;

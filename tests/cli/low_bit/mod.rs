@@ -4,6 +4,7 @@ mod adapters;
 mod damage;
 mod decoding;
 mod fast;
+mod layers;
 mod modes;
 
 use std::sync::LazyLock;
@@ -68,7 +69,7 @@ impl Model {
 }
 
 fn on_gpu(run: Run, arch: &str) -> Run {
-    run.on_gpu(arch).set("--device-text-encoders", "cpu").set("--device-vae", "cpu")
+    run.on_gpu(arch).set("--device-text-encoders", "cpu")
 }
 
 /// `least` is in dB.

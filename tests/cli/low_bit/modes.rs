@@ -7,7 +7,7 @@ use serde_json::json;
 use super::adapters::adapted;
 use super::{FILE, KLEIN, Model, assert_far, assert_near, on_gpu};
 use crate::support::client::{Served, server, small, with};
-use crate::support::{Picture, Render, Run, drawing};
+use crate::support::{PASS_MARK, Picture, Render, Run, drawing};
 use crate::tiny;
 use crate::tiny::adapter::Kind::{Dora, Lora};
 use crate::tiny::adapter::Norms;
@@ -18,8 +18,10 @@ use crate::tiny::tensor::{Checkpoint, Tensor};
 
 /// In dB, for 4-bit activations against exact ones.
 const NEAR_EXACT: f64 = 29.0;
-/// In dB, for a GPU against the CPU in 4 bits. Their roundings differ, and that flips codes.
-const NEAR_THE_CPU: f64 = 30.0;
+/// The same with an adapter or guidance, which make the errors larger. To lose the LoRA would give under 24 dB.
+const AMPLIFIED: f64 = 26.0;
+/// In dB, for a GPU against the CPU when their layers' inputs differ by a rounding, which flips codes.
+const FLIPPED: f64 = 30.0;
 /// In dB, for 8-bit activations or attention against exact ones.
 const EIGHT_BITS: f64 = 35.0;
 
@@ -30,12 +32,17 @@ fn launches(render: &Render, prefix: &str) -> usize {
 /// Renders in 4 bits on the CPU and on a card, and holds both to the exact picture and to each other.
 #[track_caller]
 fn check(run: Run, precision: &str, exact: &Picture, what: &str) -> Render {
+    check_within(run, precision, exact, [NEAR_EXACT, PASS_MARK], what)
+}
+
+#[track_caller]
+fn check_within(run: Run, precision: &str, exact: &Picture, [least, to_cpu]: [f64; 2], what: &str) -> Render {
     let run = run.set("--precision", precision);
     let cpu = run.render();
     let gpu = Render::new(on_gpu(run, if precision == "fp4" { "sm_120" } else { "sm_89" }));
-    assert_near(&cpu, exact, NEAR_EXACT, &format!("{what}, CPU against exact"));
-    assert_near(&gpu.picture, exact, NEAR_EXACT, &format!("{what}, GPU against exact"));
-    assert_near(&gpu.picture, &cpu, NEAR_THE_CPU, &format!("{what}, GPU against CPU"));
+    assert_near(&cpu, exact, least, &format!("{what}, CPU against exact"));
+    assert_near(&gpu.picture, exact, least, &format!("{what}, GPU against exact"));
+    assert_near(&gpu.picture, &cpu, to_cpu, &format!("{what}, GPU against CPU"));
     assert!(gpu.ran(&format!("linear_{precision}_")) && gpu.picture.parameters()["precision"] == precision, "{what}");
     gpu
 }
@@ -43,7 +50,7 @@ fn check(run: Run, precision: &str, exact: &Picture, what: &str) -> Render {
 /// Klein Base, with guidance, a reference and a step cache that skips its second step.
 fn with_everything(run: Run) -> Run {
     let run = run.tag("flux2-klein-base:bf16").set("--guidance", "1.5").set("--negative-prompt", "snow");
-    run.picture("--reference", "reference.png", drawing::quarters(64, 64)).set("--steps", "3").set("--step-cache", "1")
+    run.picture("--reference", "reference.png", drawing::quarters(64, 64)).set("--steps", "2").set("--step-cache", "1")
 }
 
 #[test]
@@ -106,7 +113,13 @@ fn four_bits_take_a_lora_and_leave_a_layer_with_a_dora_in_bf16() {
         (Model::nunchaku(Int4), "int4", Dora(Norms::Rows), "ff.net.2"),
     ] {
         let (run, merged) = adapted(&model, kind, part);
-        let render = check(run, precision, &merged, &format!("{precision} with an adapter of {part}"));
+        let render = check_within(
+            run,
+            precision,
+            &merged,
+            [AMPLIFIED, PASS_MARK],
+            &format!("{precision} with an adapter of {part}"),
+        );
         assert_eq!(render.ran("expand_nvfp4") || render.ran("expand_int4"), kind != Lora);
     }
 }
@@ -116,8 +129,9 @@ fn four_bits_take_a_lora_and_leave_a_layer_with_a_dora_in_bf16() {
 fn four_bits_and_8_bit_attention_work_with_a_reference_guidance_and_the_step_cache() {
     for (model, precision) in [(Model::klein(Nvfp4), "fp4"), (Model::klein(Lite(Int4)), "int4")] {
         let exact = with_everything(model.run_decoded()).render();
-        let render = check(with_everything(model.run()).set("--attn", "int8"), precision, &exact, "everything");
-        assert!(render.ran("attention_int8") && render.outcome.stderr.contains("1 of 3"), "{}", render.outcome);
+        let run = with_everything(model.run()).set("--attn", "int8");
+        let render = check_within(run, precision, &exact, [AMPLIFIED, FLIPPED], "everything");
+        assert!(render.ran("attention_int8") && render.outcome.stderr.contains("skipped 1 of 2"), "{}", render.outcome);
     }
 }
 
@@ -187,7 +201,7 @@ fn eight_bit_attention_works_on_a_gpu_in_bf16_int8_and_fp8() {
     let model = Model::klein(Fp8);
     let exact = model.run().render();
     for (precision, arch, least) in
-        [("exact", "sm_90", EIGHT_BITS), ("int8", "sm_89", EIGHT_BITS), ("fp8", "sm_120", 26.0)]
+        [("exact", "sm_89", EIGHT_BITS), ("int8", "sm_120", EIGHT_BITS), ("fp8", "sm_120", 26.0)]
     {
         let render = Render::new(on_gpu(model.run(), arch).set("--precision", precision).set("--attn", "int8"));
         assert_near(&render.picture, &exact, least, &format!("8-bit attention in {precision}"));
