@@ -7,7 +7,7 @@ use std::mem;
 use std::ops::Range;
 
 use super::Graph;
-use crate::tensor::op::{NormKind, Op, Quantise, Scheme};
+use crate::tensor::op::{NormKind, Op, Quantise, RowNorm, Scheme};
 use crate::tensor::{DType, View};
 
 /// An operation's index in the segment, and its index within a pair.
@@ -49,11 +49,11 @@ impl Graph {
     fn fuse(&mut self, mut op: Quantise, producers: impl DoubleEndedIterator<Item = Place>) -> Option<Quantise> {
         for place in producers.rev() {
             match (self.op_at(place), op.scheme) {
-                (Op::RowNorm(norm), scheme) if norm.out == op.x && matches!(norm.kind, NormKind::Modulated { .. }) => {
-                    if op.out.dtype.has_trailer() || op.out.dtype == DType::NVFP4 {
-                        (norm.scheme, norm.out) = (Some(scheme), op.out);
-                        return None;
-                    }
+                (Op::RowNorm(norm @ RowNorm { kind: NormKind::Modulated { .. }, .. }), scheme)
+                    if norm.out == op.x && (op.out.dtype.has_trailer() || op.out.dtype == DType::NVFP4) =>
+                {
+                    (norm.scheme, norm.out) = (Some(scheme), op.out);
+                    return None;
                 }
                 (Op::Linear(layer), Scheme::Blocks(scales)) if layer.can_quantise_output() => {
                     let (first, end) = (op.x.cols.saturating_sub(layer.out.cols), op.x.cols);

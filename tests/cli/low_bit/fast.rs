@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use super::{KLEIN, Model, on_gpu};
+use super::modes::NEAR_EXACT;
+use super::{KLEIN, Model, assert_near, on_gpu};
 use crate::batch::{batch, finished, json_lines};
 use crate::support::Picture;
 use crate::support::Run;
@@ -59,6 +60,7 @@ fn it_says_and_records_what_it_picked_and_those_flags_draw_the_same_again() {
     let model = Model::nunchaku(Int4);
     let (fast, outcome) = on_gpu(model.run(), "sm_89").switch("--fast").render_with_outcome();
     assert!(outcome.stderr.contains("--fast is --precision int4 and --attn int8"), "{outcome}");
+    assert_near(&fast, &model.run_decoded().render(), NEAR_EXACT, "INT4 with 8-bit attention");
     let recorded = fast.parameters();
     assert_eq!(json!([recorded["fast"], recorded["precision"], recorded["attention"]]), json!([true, "int4", "int8"]));
     on_gpu(model.run(), "sm_89").set("--precision", "int4").set("--attn", "int8").render().assert_same_pixels(&fast);

@@ -17,7 +17,7 @@ use crate::tiny::low_bit::{Packed, is_in_block, json_tensor};
 use crate::tiny::tensor::{Checkpoint, Tensor};
 
 /// In dB, for 4-bit activations against exact ones.
-const NEAR_EXACT: f64 = 29.0;
+pub const NEAR_EXACT: f64 = 29.0;
 /// The same with an adapter or guidance, which make the errors larger. To lose the LoRA would give under 24 dB.
 const AMPLIFIED: f64 = 26.0;
 /// In dB, for a GPU against the CPU when their layers' inputs differ by a rounding, which flips codes.
@@ -127,11 +127,14 @@ fn four_bits_take_a_lora_and_leave_a_layer_with_a_dora_in_bf16() {
 #[test]
 #[ignore = "needs the simulated GPU: run scripts/test"]
 fn four_bits_and_8_bit_attention_work_with_a_reference_guidance_and_the_step_cache() {
-    for (model, precision) in [(Model::klein(Nvfp4), "fp4"), (Model::klein(Lite(Int4)), "int4")] {
+    for (model, precision, attention) in
+        [(Model::klein(Lite(Int4)), "int4", "flash"), (Model::klein(Nvfp4), "fp4", "int8")]
+    {
         let exact = with_everything(model.run_decoded()).render();
-        let run = with_everything(model.run()).set("--attn", "int8");
+        let run = with_everything(model.run()).set("--attn", attention);
         let render = check_within(run, precision, &exact, [AMPLIFIED, FLIPPED], "everything");
-        assert!(render.ran("attention_int8") && render.outcome.stderr.contains("skipped 1 of 2"), "{}", render.outcome);
+        assert_eq!(render.ran("attention_int8"), attention == "int8");
+        assert!(render.outcome.stderr.contains("skipped 1 of 2"), "{}", render.outcome);
     }
 }
 
