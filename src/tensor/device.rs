@@ -44,6 +44,15 @@ pub trait Memory: Send {
     /// Writes `rows` from `bytes`, which holds them with no gaps.
     fn write_rows(&mut self, rows: Rows, bytes: &[u8]) -> Result<()>;
 
+    /// Starts what [`Self::write_rows`] does, and does not wait for it.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` must stay as they are until the device has been synchronised.
+    unsafe fn start_writing_rows(&mut self, rows: Rows, bytes: &[u8]) -> Result<()> {
+        self.write_rows(rows, bytes)
+    }
+
     /// Reads `rows` into `bytes` with no gaps, after waiting for earlier work.
     fn read_rows(&self, rows: Rows, bytes: &mut [u8]) -> Result<()>;
 

@@ -88,9 +88,8 @@ impl Fixture {
 
     pub(super) fn run(&self, device: &dyn Device, lowered: &Lowered) -> Result<Outcome> {
         let mut program = Program::isolated(device, &lowered.graph)?;
-        for (view, tensor) in &self.contents {
-            program.write(*view, &tensor.bytes())?;
-        }
+        program
+            .write_all(device, &Vec::from_iter(self.contents.iter().map(|(view, tensor)| (*view, tensor.bytes()))))?;
         program.run(lowered.segment)?;
 
         // The parts of a pair write consecutive rows of one tensor.

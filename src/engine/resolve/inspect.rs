@@ -132,11 +132,7 @@ impl Inspection {
             Identity::Transformer(Kind::Klein) if is_base => Identity::Transformer(Kind::KleinBase),
             identity => identity,
         };
-        let mut formats = BTreeMap::<_, u64>::new();
-        for (_, shape, dtype) in stored.file.listing() {
-            let count = formats.entry(dtype.map_or_else(str::to_owned, |dtype| dtype.to_string())).or_default();
-            *count = count.saturating_add(shape.iter().fold(1, |product, &size| product.saturating_mul(size as u64)));
-        }
+        let formats = stored.file.parameters();
         let (path, tensors) = (stored.file.path().to_string_lossy().into_owned(), stored.file.listing().count());
         let problem = load(stored).err().map(|error| error.to_string());
         Self {

@@ -8,7 +8,7 @@ use super::slots::{SlotUse, Slots};
 use crate::Result;
 use crate::graph::{Buffer, Graph, Phase, Plan, Segment};
 use crate::tensor::op::Op;
-use crate::tensor::{Address, Bindings, Device, Executable, Memory, Rows, View};
+use crate::tensor::{Address, Bindings, Bytes, Device, Executable, Memory, Rows, View};
 
 type Report<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
 
@@ -187,6 +187,16 @@ impl Program {
     pub fn write(&mut self, view: View, bytes: &[u8]) -> Result<()> {
         let (memory, start) = self.locate(view);
         self.memories[memory].write_rows(rows_of(view, start), bytes)
+    }
+
+    /// Does what [`Self::write`] does for many views, and waits for `device` only once.
+    pub fn write_all(&mut self, device: &dyn Device, contents: &[(View, Bytes)]) -> Result<()> {
+        let started = contents.iter().try_for_each(|(view, bytes)| {
+            let (memory, start) = self.locate(*view);
+            // SAFETY: the contents stay borrowed until after the wait below, which follows even a failure.
+            unsafe { self.memories[memory].start_writing_rows(rows_of(*view, start), bytes) }
+        });
+        started.and(device.synchronize())
     }
 
     /// Waits for earlier work, and returns the rows of `view` with no gaps between them.

@@ -66,17 +66,22 @@ impl Memory for Allocation {
     }
 
     fn write_rows(&mut self, rows: Rows, bytes: &[u8]) -> Result<()> {
+        // SAFETY: `bytes` stays borrowed until the stream has finished.
+        unsafe { self.start_writing_rows(rows, bytes) }?;
+        self.stream.synchronize()
+    }
+
+    unsafe fn start_writing_rows(&mut self, rows: Rows, bytes: &[u8]) -> Result<()> {
         let (to, stream) = (self.locate_rows(rows, bytes.len())?, self.stream.handle.0);
         let (from, dense) = (bytes.as_ptr().cast(), copy_of(rows));
         let copy = CUDA_MEMCPY2D { srcHost: from, dstMemoryType: DEVICE, dstDevice: to, dstPitch: rows.pitch, ..dense };
-        // SAFETY: both ranges are checked, and `bytes` stays borrowed until the stream has finished.
+        // SAFETY: both ranges are checked, and the caller keeps `bytes`.
         unsafe {
             match rows.is_dense() {
-                true => call!(cuMemcpyHtoDAsync_v2(to, from, bytes.len(), stream))?,
-                false => call!(cuMemcpy2DAsync_v2(&copy, stream))?,
+                true => call!(cuMemcpyHtoDAsync_v2(to, from, bytes.len(), stream)),
+                false => call!(cuMemcpy2DAsync_v2(&copy, stream)),
             }
         }
-        self.stream.synchronize()
     }
 
     fn read_rows(&self, rows: Rows, bytes: &mut [u8]) -> Result<()> {
