@@ -2,6 +2,8 @@
 
 #![no_main]
 
+#[path = "../tests/cli/parsers/low_bit.rs"]
+mod low_bit;
 #[path = "../tests/cli/parsers/subjects.rs"]
 mod subjects;
 
@@ -10,6 +12,7 @@ use std::sync::LazyLock;
 static SUBJECT: LazyLock<fn(&[u8]) -> bool> = LazyLock::new(|| match std::env::var("SUBJECT").as_deref() {
     Ok("container") => subjects::container,
     Ok("weights") => subjects::weights,
+    Ok("low_bit") => low_bit::layer,
     Ok("adapter") => subjects::adapter,
     Ok("jobs") => subjects::jobs,
     Ok("request") => subjects::request,

@@ -16,7 +16,7 @@ RANK = 32
 
 def convert(state: Tensors, pack: Callable[[Tensor], Tensors], is_wanted: Callable[[str], bool]) -> Tensors:
     """Replaces the weight of each wanted layer by what `pack` makes of it."""
-    stored = {}
+    stored: Tensors = {}
     for name, tensor in state.items():
         layer = name.removesuffix(".weight")
         if tensor.ndim == 2 and is_wanted(layer):

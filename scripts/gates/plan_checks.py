@@ -50,8 +50,12 @@ LAUNCHES = Rule(14, "mean launches per block", at_most(8))
 DEQUANTISATIONS = Rule(14, "dequantising launches in a step, on 80 GB", at_most(0))
 # A tier, and a precision. FP8 has the launches and the layout of INT8.
 MODES = [("bf16", "exact"), ("q8", "exact"), ("bf16", "int8")]
+FOUR_BIT_MODE, FOUR_BIT_TARGETS = ("nvfp4", "fp4"), ["sm_100", "sm_120"]
 
 UNCHECKED = [
+    Unchecked(
+        10, "the least fill of FLUX.2 Dev in NVFP4", "its text attention is BF16 and runs alone, on 65% of a B200"
+    ),
     Unchecked(11, "a memory-bound kernel's excess traffic", "the simulator has no cache, so it counts every reread"),
     Unchecked(11, "the width of a memory-bound kernel's accesses", "its ragged edges take narrower ones"),
 ]
@@ -59,8 +63,9 @@ UNCHECKED = [
 
 def judge(binary: Path, targets: list[str]) -> list[Finding]:
     cards = [card for card, target in CARDS.items() if target in targets]
+    four_bit = product(MODELS, [FOUR_BIT_MODE], [card for card in cards if CARDS[card] in FOUR_BIT_TARGETS])
     with ThreadPoolExecutor(4) as pool:
-        each = pool.map(lambda case: list(_of_plan(binary, *case)), product(MODELS, MODES, cards))
+        each = pool.map(lambda case: list(_of_plan(binary, *case)), chain(product(MODELS, MODES, cards), four_bit))
         return list(chain.from_iterable(each))
 
 
@@ -83,7 +88,9 @@ def _of_plan(binary: Path, model: Model, mode: tuple[str, str], card: str) -> It
         WORK: 100 * abs(flop / (model.teraflop * 1e12) - 1),
         LAUNCHES: (plan["launches_per_step"] - plan["expansions_per_step"]) / model.blocks,
     }
-    if tier == "bf16":
+    if tag == "flux2-dev:nvfp4":
+        del figures[LEAST_FILL]
+    if tier != "q8":
         figures[ALIGNMENT] = min(kind.alignment for kind, _ in in_blocks)
     if mode == ("bf16", "exact"):
         figures[LEAST_DENSE_FILL] = figures[LEAST_FILL]
