@@ -131,7 +131,7 @@ fn a_sound_file_that_cannot_be_run_is_not_said_to_need_downloading() {
     let layer = "double_blocks.0.img_attn.proj";
     for (name, tensor, words) in [
         (format!("{layer}.comfy_quant"), Tensor::u8(r#"{"format": "fp6_e3m2"}"#), "fp6_e3m2"),
-        (format!("{layer}.weight_scale"), Tensor::u8([127; 16]), "MXFP8"),
+        (format!("{layer}.weight_scale"), Tensor::u8([127; 16]), "comfy_quant"),
         (format!("{layer}.weight"), Tensor::filled(&[8, 8], 0.5), "shape"),
         ("double_blocks.0.extra_gate.weight".into(), Tensor::filled(&[8, 8], 0.5), "extra_gate"),
     ] {

@@ -26,8 +26,8 @@ fn every_kernels_argument_has_the_size_of_its_parameter() {
     for target in Target::all() {
         let (card, sizes) = (crate::card_of(target), parameter_sizes(target));
         let variants = Vec::from_iter(cases().iter().flat_map(|case| case.variants(&card, 0, Spacing::Near)));
-        let peaks =
-            [Precision::Exact, Precision::Int8, Precision::Fp8].map(|precision| Launch::peak(&card, precision, 1, 0));
+        let precisions = [Precision::Exact, Precision::Int8, Precision::Fp8, Precision::Fp4, Precision::Int4];
+        let peaks = precisions.map(|precision| Launch::peak(&card, precision, 1, 0));
         for launch in variants.iter().flat_map(|variant| variant.launches()).chain(peaks) {
             if let Some(&size) = sizes.get(&launch.kernel) {
                 assert_eq!(size_of_val(&*launch.arguments), size, "{} on {target}", launch.kernel);

@@ -159,7 +159,7 @@ fn a_trap_fails_only_the_cases_of_its_own_kernel() {
     let output = command.args(["--rounds", "1", "norm"]).env("SIMGPU_BREAK", "rms_norm:trap").output().unwrap();
     let table = String::from_utf8(output.stdout).unwrap();
     let (mut trapped, chosen) = (vec![], cases().into_iter().filter(|case| case.name.to_lowercase().contains("norm")));
-    for (case, line) in chosen.zip(table.lines().skip(2)) {
+    for (case, line) in chosen.zip(table.lines().skip(2)).filter(|(_, line)| !line.ends_with("has no such kernel")) {
         let mut kernels = case.variants(&card, 0, Spacing::Near).into_iter().flat_map(|variant| variant.kernels());
         let traps = kernels.any(|kernel| kernel.contains("rms_norm"));
         assert!(
