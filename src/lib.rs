@@ -60,13 +60,13 @@ pub mod tensor;
 pub mod verify;
 
 pub use api::{
-    AppliedLora, DeviceChoice, Image, ImageFormat, KernelOptions, Lora, MemoryOptions, Options, Parameters, Progress,
-    Request, Stage,
+    AppliedControl, AppliedLora, AppliedRedux, Control, DeviceChoice, Image, ImageFormat, KernelOptions, Lora, Margins,
+    MemoryOptions, Options, Parameters, Preprocess, Progress, Redux, ReferenceSize, Request, Stage,
 };
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::switch::Switch;
 pub use engine::{Engine, Images, Job};
-pub use flux::models::{Branches, Padding};
+pub use flux::models::{Branches, Kind, Padding};
 pub use io::hub::{Download, HubOptions};
 pub use io::{MaskMarks, Picture};
 pub use tensor::ByteSize;

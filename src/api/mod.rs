@@ -2,11 +2,15 @@
 
 mod image;
 mod options;
+mod parameters;
+mod pictures;
 mod progress;
 mod request;
 
 pub(crate) use image::Encoding;
-pub use image::{AppliedLora, Image, ImageFormat, METADATA_FORMAT, Parameters};
+pub use image::{Image, ImageFormat};
 pub use options::{DeviceChoice, KernelOptions, MemoryOptions, Options};
+pub use parameters::{AppliedControl, AppliedLora, AppliedRedux, METADATA_FORMAT, Parameters};
+pub use pictures::{Control, Margins, Preprocess, Redux, ReferenceSize};
 pub use progress::{Progress, Stage};
 pub use request::{Lora, Request};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::flux::models::Part;
-use crate::{MaskMarks, Padding, Picture, Precision};
+use crate::{Control, Kind, Margins, MaskMarks, Padding, Picture, Precision, Redux, ReferenceSize};
 
 /// One prompt to render. What is left as `None` takes the model's default.
 #[derive(Clone, Debug)]
@@ -11,25 +11,31 @@ use crate::{MaskMarks, Padding, Picture, Precision};
 pub struct Request {
     /// A tag such as `flux2-klein:q8`, the built-in `demo`, a diffusers folder, or a transformer file.
     pub model: String,
+    /// What the transformer's file is, where several kinds have its tensors. The default goes by its name.
+    pub kind: Option<Kind>,
     /// The prompt, of at most [`Self::MAX_PROMPT_BYTES`]. The model reads 512 tokens, or 256 if it is FLUX.1 schnell.
     pub prompt: String,
     /// What to steer away from. Only Klein Base follows one, and only with a guidance above 1.
     pub negative_prompt: Option<String>,
-    /// The width in pixels, a multiple of 16. With a picture, the default follows that.
+    /// The width in pixels. With a picture, the default follows that.
     pub width: Option<u32>,
-    /// The height in pixels, a multiple of 16. The area is at most 1.8 megapixels.
+    /// The height in pixels. The area is at most that of 2048x2048.
     pub height: Option<u32>,
     /// The number of denoising steps, from 1 to 100.
     pub steps: Option<u32>,
+    /// The falling time of each step, from at most 1 to above 0, in place of even steps. They are still shifted.
+    pub sigmas: Vec<f64>,
+    /// Replaces the model's shift `S`, by which a time `t` becomes the noise level `S t / (1 + (S - 1) t)`.
+    pub shift: Option<f64>,
     /// The guidance scale, from 0 to 100. FLUX.1 schnell and distilled Klein ignore it.
     pub guidance: Option<f32>,
     /// The seed of the noise, as in torch's CPU generator, in float32. `None` picks one at random.
     pub seed: Option<u64>,
     /// The number of images, from 1 to 1000. Image `i` is the one that `seed + i` gives alone.
     pub batch: u32,
-    /// The one picture to start from. FLUX.2 Dev reads these as its references.
+    /// The one picture to start from. FLUX.2 Dev and Kontext read these as their references.
     pub images: Vec<Picture>,
-    /// How much of that picture is redrawn, from 0 to 1. The default is 0.75.
+    /// How much of that picture is redrawn, from 0 to 1. The default is 0.75, or 1 for Fill.
     pub strength: Option<f64>,
     /// A picture that marks where the source is redrawn: by its transparent parts, or else by its white parts.
     pub mask: Option<Picture>,
@@ -38,8 +44,20 @@ pub struct Request {
     /// Whether the picture is kept pixel for pixel outside the mask, and at its own size unless one is given. Otherwise
     /// the result is the model's whole canvas. It is on by default.
     pub paste_back: bool,
-    /// Up to four pictures, in order, for FLUX.2 to edit or draw from.
+    /// What Fill paints around the picture.
+    pub outpaint: Option<Margins>,
+    /// The pictures, in order, for FLUX.2 or Kontext to edit or draw from. FLUX.2 Dev takes six, and the others four.
     pub references: Vec<Picture>,
+    /// The size at which they are read.
+    pub reference_size: ReferenceSize,
+    /// The pictures whose structure FLUX.1 follows, at most [`Control::MAX_COUNT`].
+    pub controls: Vec<Control>,
+    /// The pictures that follow FLUX.1's prompt, at most [`Redux::MAX_COUNT`]. The prompt may then be empty.
+    pub redux: Vec<Redux>,
+    /// Replaces the published Redux: a file, or a diffusers folder, which holds SigLIP too.
+    pub redux_model: Option<PathBuf>,
+    /// Replaces Redux's SigLIP.
+    pub redux_encoder: Option<PathBuf>,
     /// The adapters to apply, at most [`Lora::MAX_COUNT`].
     pub loras: Vec<Lora>,
     /// Whether an adapter may be applied without the tensors that the model has no place for. Otherwise it is refused.
@@ -86,11 +104,14 @@ impl Request {
     pub fn new(model: impl Into<String>, prompt: impl Into<String>) -> Self {
         Self {
             model: model.into(),
+            kind: None,
             prompt: prompt.into(),
             negative_prompt: None,
             width: None,
             height: None,
             steps: None,
+            sigmas: vec![],
+            shift: None,
             guidance: None,
             seed: None,
             batch: 1,
@@ -99,7 +120,13 @@ impl Request {
             mask: None,
             mask_marks: MaskMarks::Auto,
             paste_back: true,
+            outpaint: None,
             references: vec![],
+            reference_size: ReferenceSize::Auto,
+            controls: vec![],
+            redux: vec![],
+            redux_model: None,
+            redux_encoder: None,
             loras: vec![],
             partial_lora: false,
             precision: Precision::Exact,
@@ -121,7 +148,8 @@ impl Request {
     }
 
     pub(crate) fn pictures(&self) -> impl Iterator<Item = &Picture> {
-        self.images.iter().chain(&self.references).chain(&self.mask)
+        let (controls, redux) = (self.controls.iter().map(|it| &it.picture), self.redux.iter().map(|it| &it.picture));
+        self.images.iter().chain(&self.references).chain(&self.mask).chain(controls).chain(redux)
     }
 
     /// Returns the parts that the request replaces, each with its path.
@@ -135,6 +163,8 @@ impl Request {
             (Part::Tokenizer, &self.tokenizer),
             (Part::T5Tokenizer, &self.t5_tokenizer),
             (Part::ClipTokenizer, &self.clip_tokenizer),
+            (Part::Redux, &self.redux_model),
+            (Part::ReduxEncoder, &self.redux_encoder),
         ];
         paths.into_iter().filter_map(|(part, path)| Some((part, path.as_ref()?)))
     }
@@ -148,6 +178,8 @@ pub struct Lora {
     pub path: PathBuf,
     /// How strongly the adapter applies, from -10 to 10. 1 is as it was trained.
     pub scale: f32,
+    /// Whether no scale was given, so that a control adapter may have the one that its makers advise.
+    pub(crate) has_default_scale: bool,
 }
 
 impl Lora {
@@ -156,6 +188,10 @@ impl Lora {
 
     /// Returns the adapter at `path`, applied with `scale`.
     pub fn new(path: impl Into<PathBuf>, scale: f32) -> Self {
-        Self { path: path.into(), scale }
+        Self { path: path.into(), scale, has_default_scale: false }
+    }
+
+    pub(crate) fn with_scale_if_given(path: PathBuf, scale: Option<f32>) -> Self {
+        Self { path, scale: scale.unwrap_or(1.0), has_default_scale: scale.is_none() }
     }
 }

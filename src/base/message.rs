@@ -82,18 +82,32 @@ pub struct Setting {
 
 impl Setting {
     pub const BATCH: Self = Self { flag: "--batch", field: "batch_size" };
+    pub const CONTROL: Self = Self { flag: "--control", field: "control_image" };
+    pub const CONTROL_END: Self = Self { flag: "--control-end", field: "control_end" };
+    pub const CONTROL_MODE: Self = Self { flag: "--control-mode", field: "control_mode" };
+    pub const CONTROL_MODEL: Self = Self { flag: "--control-model", field: "control_model" };
+    pub const CONTROL_PREPROCESS: Self = Self { flag: "--control-preprocess", field: "control_preprocess" };
+    pub const CONTROL_SCALE: Self = Self { flag: "--control-scale", field: "control_scale" };
+    pub const CONTROL_START: Self = Self { flag: "--control-start", field: "control_start" };
     pub const GUIDANCE: Self = Self { flag: "--guidance", field: "guidance" };
     pub const HEIGHT: Self = Self { flag: "--height", field: "height" };
     pub const IMAGE: Self = Self { flag: "--image", field: "source_image" };
+    pub const KIND: Self = Self { flag: "--kind", field: "kind" };
     pub const LORA: Self = Self { flag: "--lora", field: "loras" };
     pub const LORA_SCALE: Self = Self { flag: "--lora-scale", field: "a LoRA's scale" };
     pub const MASK: Self = Self { flag: "--mask", field: "mask_image" };
     pub const MASK_MARKS: Self = Self { flag: "--mask-marks", field: "mask_marks" };
     pub const NEGATIVE_PROMPT: Self = Self { flag: "--negative-prompt", field: "negative_prompt" };
+    pub const OUTPAINT: Self = Self { flag: "--outpaint", field: "outpaint" };
     pub const PARTIAL_LORA: Self = Self { flag: "--partial-lora", field: "partial_lora" };
     pub const FAST: Self = Self { flag: "--fast", field: "fast" };
     pub const PRECISION: Self = Self { flag: "--precision", field: "precision" };
+    pub const REDUX: Self = Self { flag: "--redux", field: "redux_image" };
+    pub const REDUX_SCALE: Self = Self { flag: "--redux-scale", field: "redux_scale" };
     pub const REFERENCE: Self = Self { flag: "--reference", field: "edit_images" };
+    pub const REFERENCE_SIZE: Self = Self { flag: "--reference-size", field: "reference_size" };
+    pub const SHIFT: Self = Self { flag: "--shift", field: "shift" };
+    pub const SIGMAS: Self = Self { flag: "--sigmas", field: "sigmas" };
     pub const STEP_CACHE: Self = Self { flag: "--step-cache", field: "step_cache" };
     pub const STEPS: Self = Self { flag: "--steps", field: "steps" };
     pub const STRENGTH: Self = Self { flag: "--strength", field: "strength" };

@@ -176,6 +176,10 @@ impl Resolver for Jobs {
         Ok(if is_path && !name.is_empty() { path.display().to_string() } else { name.into() })
     }
 
+    fn controlnet(&self, name: &str) -> Result<String> {
+        self.model(name)
+    }
+
     fn lora(&self, name: &str) -> Result<PathBuf> {
         Ok(self.folder.join(name))
     }

@@ -29,7 +29,7 @@ impl Identity {
             Some(named) => named.iter().map(|lora| plain(lora.path.as_ref())).collect(),
             None => request.loras.iter().map(|lora| plain(&lora.path)).collect(),
         };
-        let weights = json!([model, set.precision, paths, Vec::from_iter(request.loras.iter().map(|lora| lora.scale))]);
+        let weights = json!([model, set.precision, paths, Vec::from_iter(set.loras.iter().map(|lora| lora.scale))]);
         let digests =
             |all: &[Picture]| Vec::from_iter(all.iter().map(|one| format!("{:x}", Sha256::digest(one.bytes()))));
         let pictures = [&request.images, &request.references, request.mask.as_slice()].map(digests);
@@ -42,6 +42,20 @@ impl Identity {
         }
         if set.fast || set.attention.is_some() {
             asked += &json!([set.fast, set.attention]).to_string();
+        }
+        let steering = request.controls.iter().map(|it| &it.picture).chain(request.redux.iter().map(|it| &it.picture));
+        let controls = Vec::from_iter(
+            set.controls.iter().map(|it| (&it.model, it.preprocess, it.scale, it.start, it.end, it.mode)),
+        );
+        let further = json!({
+            "kind": set.kind, "sigmas": set.sigmas, "shift": set.shift, "outpaint": set.outpaint,
+            "reference_size": set.reference_size, "pictures": digests(&Vec::from_iter(steering.cloned())),
+            "controls": controls, "redux": Vec::from_iter(set.redux.iter().map(|it| it.scale)),
+        });
+        for (name, value) in
+            further.as_object().into_iter().flatten().filter(|(_, it)| !it.is_null() && **it != json!([]))
+        {
+            asked += &format!("{name}{value}");
         }
         Self { weights: weights.to_string(), asked }
     }

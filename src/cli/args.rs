@@ -8,6 +8,7 @@ use super::edit_args::EditArgs;
 use super::kernel_args::{EffortArgs, KernelArgs};
 use super::memory_args::MemoryArgs;
 use super::models_args::{FileArgs, StoreArgs};
+use crate::json::Steering;
 use crate::tensor::cuda::GpuSpec;
 use crate::{ByteSize, DeviceChoice, Options, Padding, Precision, Request, Result, Switch};
 
@@ -163,19 +164,29 @@ pub struct RunArgs {
 pub struct RenderArgs {
     /// Width in pixels [default: 1024, or the picture's]
     ///
-    /// It is a multiple of 16. The demo's default is 128.
+    /// Any will do: the next multiple of 16 is rendered, and cropped at the centre. The demo's default is 128.
     #[arg(long, help_heading = "Image")]
     pub width: Option<u32>,
 
     /// Height in pixels [default: 1024, or the picture's]
     ///
-    /// It is a multiple of 16. The demo's default is 128.
+    /// Any will do: the next multiple of 16 is rendered, and cropped at the centre. The demo's default is 128.
     #[arg(long, help_heading = "Image")]
     pub height: Option<u32>,
 
     /// Denoising steps, 1 to 100 [default: the model's]
     #[arg(long, help_heading = "Image")]
     pub steps: Option<u32>,
+
+    /// The time of each step, falling from at most 1, in place of even steps; they are still shifted
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Image")]
+    pub sigmas: Vec<f64>,
+
+    /// Replace the model's shift S, which makes a time t the noise level S t / (1 + (S - 1) t)
+    ///
+    /// 1 keeps --sigmas as they are. ComfyUI's shift for FLUX is the logarithm of this.
+    #[arg(long, value_name = "S", help_heading = "Image")]
+    pub shift: Option<f64>,
 
     /// Guidance, 0 to 100 [default: the model's]
     ///
@@ -237,6 +248,12 @@ pub struct RenderArgs {
 
 impl RenderArgs {
     pub fn resolve(self, model: &str, prompt: &str) -> Result<(Request, Options)> {
+        let (mut request, steering, options) = self.resolve_apart(model, prompt)?;
+        steering.add_to(&mut request).map(|()| (request, options))
+    }
+
+    /// Keeps the control and Redux flags apart, since the pictures for them may come with later requests.
+    pub fn resolve_apart(self, model: &str, prompt: &str) -> Result<(Request, Steering, Options)> {
         let Self { width, height, steps, guidance, seed, precision, dev_padding, .. } = self;
         let unescape = |text: &str| text.replace("\\n", "\n");
         let (mut base, mut options) = self.files.resolve(model, &unescape(prompt), self.device.options());
@@ -245,8 +262,13 @@ impl RenderArgs {
         (options.memory, options.kernels) = (self.memory.into(), self.kernels.into());
         options.text_encoders_on_cpu = self.device_text_encoders == Some(Place::Cpu);
         (base.step_cache, base.fast) = (self.step_cache, self.fast);
-        self.edit.add_to(&mut base)?;
-        Ok((Request { negative_prompt, width, height, steps, guidance, seed, precision, dev_padding, ..base }, options))
+        (base.sigmas, base.shift) = (self.sigmas, self.shift);
+        let steering = self.edit.add_to(&mut base)?;
+        Ok((
+            Request { negative_prompt, width, height, steps, guidance, seed, precision, dev_padding, ..base },
+            steering,
+            options,
+        ))
     }
 }
 

@@ -1,22 +1,26 @@
 //! The flags that bring pictures and adapters.
 
-use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::{Error, Lora, MaskMarks, Picture, Request, Result, Switch};
+use super::picture_arg::{is_stdin, read};
+use super::steering_args::SteeringArgs;
+use crate::json::Steering;
+use crate::{Error, Lora, Margins, MaskMarks, ReferenceSize, Request, Result, Switch};
 
 #[derive(Args)]
 #[command(next_help_heading = "Editing and adapters")]
 pub struct EditArgs {
     /// Start from this picture; - is stdin
     ///
-    /// On FLUX.2 Dev it is a reference, and may be repeated.
+    /// On FLUX.2 Dev and Kontext it is a reference, and may be repeated.
     #[arg(short, long, value_name = "FILE")]
     image: Vec<PathBuf>,
 
     /// How much of --image is redrawn, 0 to 1 [default: 0.75]
+    ///
+    /// For Fill the default is 1.
     #[arg(long, value_name = "X")]
     strength: Option<f64>,
 
@@ -32,15 +36,27 @@ pub struct EditArgs {
     #[arg(long, value_name = "WHEN", default_value = "1")]
     paste_back: Switch,
 
-    /// A picture for FLUX.2 to edit or draw from; up to four, in order
+    /// Extend --image by so many pixels on each side, with flux-fill
+    #[arg(long, value_name = "LEFT,TOP,RIGHT,BOTTOM", value_parser = margins)]
+    outpaint: Option<Margins>,
+
+    /// A picture for FLUX.2 or Kontext to edit; may be repeated
+    ///
+    /// FLUX.2 Dev takes six, and the others four. Their order counts.
     #[arg(long, value_name = "FILE")]
     reference: Vec<PathBuf>,
+
+    /// The size at which references are read
+    #[arg(long, value_name = "SIZE", default_value = "auto", ignore_case = true)]
+    reference_size: ReferenceSize,
 
     /// Apply this LoRA, LoKr, LoHa or DoRA; may be repeated
     #[arg(long, value_name = "FILE")]
     lora: Vec<PathBuf>,
 
     /// One scale for all adapters, or one for each [default: 1]
+    ///
+    /// For the LoRA of Canny or Depth the default is 0.85.
     #[arg(long, value_name = "X")]
     lora_scale: Vec<f32>,
 
@@ -48,55 +64,50 @@ pub struct EditArgs {
     #[arg(long)]
     partial_lora: bool,
 
-    /// mold's ControlNet flags, which are refused
-    #[arg(long, hide = true, aliases = ["control-model", "control-scale", "control-image", "controlnet"])]
-    control: Vec<String>,
+    #[command(flatten)]
+    pub steering: SteeringArgs,
 }
 
 impl EditArgs {
     /// Returns how many of the pictures are to come from stdin.
     pub fn piped(&self) -> usize {
-        self.image.iter().chain(&self.mask).chain(&self.reference).filter(|path| is_stdin(path)).count()
+        self.image
+            .iter()
+            .chain(&self.mask)
+            .chain(&self.reference)
+            .chain(self.steering.pictures())
+            .filter(|path| is_stdin(path))
+            .count()
     }
 
-    pub fn add_to(self, request: &mut Request) -> Result<()> {
-        if !self.control.is_empty() {
-            let fix = "Use --reference on a FLUX.2 model, which can follow a depth map or a sketch, or --image with --strength";
-            return Err(Error::request("--control: ControlNet is not supported").and(fix));
-        }
+    /// Reads the pictures into a request, but for the control and Redux pictures, which it returns.
+    pub fn add_to(self, request: &mut Request) -> Result<Steering> {
         if self.piped() > 1 {
             return Err(Error::request("only one picture can be read from stdin. Name a file for the others"));
         }
         let scales = match (self.lora.len(), &self.lora_scale[..]) {
-            (count, []) => vec![1.0; count],
-            (count @ 1.., &[scale]) => vec![scale; count],
-            (count, scales) if scales.len() == count => scales.to_vec(),
+            (count, []) => vec![None; count],
+            (count @ 1.., &[scale]) => vec![Some(scale); count],
+            (count, scales) if scales.len() == count => scales.iter().copied().map(Some).collect(),
             (count, scales) => {
                 let cause = format!("there are {} of --lora-scale and {count} of --lora", scales.len());
                 return Err(Error::request(cause).and("Give one scale for each adapter, or one for all"));
             }
         };
-        request.loras = self.lora.into_iter().zip(scales).map(|(path, scale)| Lora::new(path, scale)).collect();
+        request.loras =
+            self.lora.into_iter().zip(scales).map(|(path, scale)| Lora::with_scale_if_given(path, scale)).collect();
         request.images = self.image.iter().map(|path| read(path, "--image")).collect::<Result<_>>()?;
         request.references = self.reference.iter().map(|path| read(path, "--reference")).collect::<Result<_>>()?;
         request.mask = self.mask.map(|path| read(&path, "--mask")).transpose()?;
         (request.strength, request.mask_marks) = (self.strength, self.mask_marks);
         (request.paste_back, request.partial_lora) = (self.paste_back != Switch::Off, self.partial_lora);
-        Ok(())
+        (request.outpaint, request.reference_size) = (self.outpaint, self.reference_size);
+        self.steering.read()
     }
 }
 
-fn is_stdin(path: &Path) -> bool {
-    path == Path::new("-")
-}
-
-fn read(path: &Path, flag: &str) -> Result<Picture> {
-    match is_stdin(path) {
-        true if io::stdin().is_terminal() => {
-            Err(Error::request(format_args!("{flag} - reads stdin, which is a terminal. Pipe a picture in")))
-        }
-        true => Picture::read("stdin", io::stdin().lock()),
-        false if path.is_file() => Picture::open(path),
-        false => Picture::open(path).map_err(|error| error.and(format_args!("Check {flag}"))),
-    }
+fn margins(text: &str) -> Result<Margins, &'static str> {
+    let sides = text.split(',').map(|side| side.trim().parse().ok()).collect::<Option<Vec<u32>>>();
+    let sides = sides.and_then(|sides| <[u32; 4]>::try_from(sides).ok());
+    sides.map(Margins::from).ok_or("expected four whole numbers of pixels, as in 256,0,256,0")
 }

@@ -130,9 +130,11 @@ impl HostArgs {
             console::hide_each_render();
         }
         let is_any_gpu = self.render.device.device.is_any_gpu;
-        let (request, options) = self.render.resolve(self.model.as_deref().unwrap_or(DEFAULT_MODEL), "")?;
+        let (request, steering, options) =
+            self.render.resolve_apart(self.model.as_deref().unwrap_or(DEFAULT_MODEL), "")?;
         let defaults = Defaults {
             request,
+            steering,
             names_model: self.model.is_some(),
             format: if self.format == Format::Jpeg { ImageFormat::Jpeg } else { ImageFormat::Png },
             has_metadata: !self.no_metadata && !variables::mold_disables_metadata(),

@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::demo;
-use crate::{Error, Options, Request, Result};
+use crate::{Error, Kind, Options, Request, Result};
 
 #[derive(Args)]
 pub struct InfoArgs {
@@ -71,6 +71,10 @@ pub struct FileArgs {
     #[command(flatten)]
     pub variants: VariantArgs,
 
+    /// What the transformer is, where several kinds have its tensors [default: by its name]
+    #[arg(long, ignore_case = true)]
+    pub kind: Option<Kind>,
+
     /// Use this transformer: a file, any one shard, or a folder
     #[arg(long, value_name = "PATH")]
     pub transformer: Option<PathBuf>,
@@ -103,6 +107,14 @@ pub struct FileArgs {
     #[arg(long, value_name = "PATH")]
     pub clip_tokenizer: Option<PathBuf>,
 
+    /// Use this Redux: a file, or a diffusers folder, which holds SigLIP too [default: that of flux-redux]
+    #[arg(long, value_name = "PATH")]
+    pub redux_model: Option<PathBuf>,
+
+    /// Use this SigLIP, for Redux
+    #[arg(long, value_name = "PATH")]
+    pub redux_encoder: Option<PathBuf>,
+
     /// Borrow from this FLUX.1 dev, for a transformer that has no embedders [default: an installed one]
     #[arg(long, value_name = "PATH")]
     pub embedders: Option<PathBuf>,
@@ -112,6 +124,7 @@ impl FileArgs {
     pub fn resolve(self, model: &str, prompt: &str, mut options: Options) -> (Request, Options) {
         options.models_dir = self.store.models_dir.unwrap_or(options.models_dir);
         let request = Request {
+            kind: self.kind,
             transformer: self.transformer,
             vae: self.vae,
             text_encoder: self.text_encoder,
@@ -122,6 +135,8 @@ impl FileArgs {
             clip_tokenizer: self.clip_tokenizer,
             t5_variant: self.variants.t5_variant,
             qwen3_variant: self.variants.qwen3_variant,
+            redux_model: self.redux_model,
+            redux_encoder: self.redux_encoder,
             embedders: self.embedders,
             ..Request::new(model, prompt)
         };

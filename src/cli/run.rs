@@ -30,10 +30,12 @@ pub fn run(args: RunArgs) -> Result<()> {
             (args.model.as_deref().unwrap_or(DEFAULT_MODEL), &args.words[..])
         }
     };
-    if words.is_empty() && args.render.edit.piped() > 0 {
+    let (is_picture_piped, needs_prompt) = (args.render.edit.piped() > 0, !args.render.edit.steering.has_redux());
+    let reads_prompt = words.is_empty() && (needs_prompt || !is_picture_piped && !io::stdin().is_terminal());
+    if reads_prompt && is_picture_piped {
         return Err(Error::request("a picture is to come from stdin, so the prompt cannot. Give it after the model"));
     }
-    let prompt = if words.is_empty() { read_prompt()? } else { words.join(" ") };
+    let prompt = if reads_prompt { read_prompt()? } else { words.join(" ") };
     let is_any_gpu = args.render.device.device.is_any_gpu;
     let (mut request, mut options) = args.render.resolve(model, &prompt)?;
     (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);

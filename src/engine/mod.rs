@@ -74,6 +74,11 @@ impl Engine {
         Ok((model_files.source.name(), ResolvedRequest::missing_files(request, &model_files)?))
     }
 
+    /// Returns the request with a blank picture for each that its model needs and that it lacks.
+    pub(crate) fn with_stand_ins(&self, request: &Request) -> Result<Request> {
+        resolve::with_stand_ins(request, &self.model_files(request)?)
+    }
+
     /// Prepares a request with generated weights in place of its tag's files.
     pub(crate) fn prepare_synthetic(&self, request: &Request) -> Result<Job<'_>> {
         let tag = Tag::parse(&request.model).map_err(|_| {
@@ -113,6 +118,7 @@ impl Engine {
 
     /// Resolves a request with shapes in place of the files that are not downloaded, and says whether there were any.
     fn resolve_with_shapes(&self, request: &Request) -> Result<(ResolvedRequest, bool)> {
+        let request = &self.with_stand_ins(request)?;
         let mut model_files = self.model_files(request)?;
         let is_estimate = model_files.use_shapes_for_missing();
         Ok((self.resolve(request, &model_files)?, is_estimate))

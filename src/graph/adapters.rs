@@ -78,6 +78,8 @@ pub struct Adapters {
     low_rank: HashMap<usize, Vec<Placed<LowRank>>>,
     differences: HashMap<usize, Vec<Placed<Difference>>>,
     derived: HashMap<usize, HostTensor>,
+    /// The values that have taken the place of a vector's own.
+    replaced: HashMap<usize, HostTensor>,
     /// The results of [`Self::stacked`], kept so that a later graph has the same tensors and finds them loaded.
     stacks: Mutex<HashMap<Vec<usize>, [HostTensor; 2]>>,
     /// The results of [`Self::with_shift`], which are kept likewise.
@@ -124,6 +126,13 @@ impl Adapters {
         });
         let identity = self.hold(vector);
         self.derived.insert(identity, sum);
+    }
+
+    /// Puts `new` in the place of a vector's own values. What adapters add to it stays, whatever their order.
+    pub fn replace_vector(&mut self, vector: &HostTensor, new: &HostTensor) {
+        let before = self.replaced.insert(vector.identity(), new.clone());
+        self.add_to_vector(vector, 0, before.unwrap_or_else(|| vector.clone()), -1.0);
+        self.add_to_vector(vector, 0, new.clone(), 1.0);
     }
 
     /// Adds `scale * change` to each row of `table` that is looked up.

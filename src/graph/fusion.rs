@@ -87,7 +87,7 @@ impl Graph {
         }
         let renumber = |ops: &mut Range<usize>| *ops = new_indices[ops.start]..new_indices[ops.end];
         self.uses.iter_mut().for_each(|layer| renumber(&mut layer.ops));
-        self.optional.get_mut(&self.segments.len()).into_iter().for_each(renumber);
+        self.marks.get_mut(&self.segments.len()).into_iter().flatten().for_each(|(_, ops)| renumber(ops));
     }
 }
 

@@ -1,6 +1,7 @@
 //! Divides a segment's weights into groups, by the order in which its operations need them.
 
 use std::collections::{HashMap, HashSet};
+use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -23,7 +24,8 @@ impl Graph {
         op.views().into_iter().map(|view| view.buffer).filter(is_matrix).collect()
     }
 
-    /// Groups the open segment's weights. Its vectors, which are small, get a group of their own that never streams.
+    /// Groups the open segment's weights, but for those that an earlier segment has. Its vectors, which are small, get a
+    /// group of their own that never streams.
     pub(super) fn group(&mut self, segment: Segment) -> Vec<GroupSpan> {
         let uses = std::mem::take(&mut self.uses);
         let entry = |id: &BufferId| self.entry_at(*id).expect("a use lists weights");
@@ -32,7 +34,9 @@ impl Graph {
         let largest = uses.iter().map(|layer| bytes(&layer.matrices)).max().unwrap_or(0);
         let capacity = largest.max(bytes(&matrices) / GROUPS_PER_SEGMENT);
 
-        let (mut groups, mut spans, mut owners) = (Vec::<WeightGroup>::new(), Vec::<GroupSpan>::new(), HashMap::new());
+        let (mut groups, mut spans) = (Vec::<WeightGroup>::new(), Vec::<GroupSpan>::new());
+        let entries = self.groups.iter().enumerate().flat_map(|(index, group)| iter::repeat(index).zip(&group.entries));
+        let mut owners = HashMap::<_, _>::from_iter(entries.map(|(index, (id, ..))| (*id, index)));
         let phases = self.phases(segment, self.open.len());
         let phase = |ops: &Range<usize>| phases.iter().position(|(_, span)| span.contains(&ops.start));
         // These are the phase of the operation that began the last group, and the bytes that the group holds.
@@ -44,28 +48,27 @@ impl Graph {
                     groups.push(WeightGroup::new(segment));
                     (filling, held) = (phase(&ops), 0);
                 }
-                let last = groups.len() - 1;
-                for id in matrices.iter().filter(|&&id| *owners.entry(id).or_insert(last) == last) {
+                let (last, index) = (groups.len() - 1, self.groups.len() + groups.len() - 1);
+                for id in matrices.iter().filter(|&&id| *owners.entry(id).or_insert(index) == index) {
                     groups[last].add(*id, entry(id).clone());
                     held += entry(id).stored_bytes();
                 }
             }
-            let owner = owners[&matrices[0]];
-            let has_one_owner = matrices.iter().all(|id| owners.get(id) == Some(&owner));
+            let group = owners[&matrices[0]];
+            let has_one_owner = matrices.iter().all(|id| owners.get(id) == Some(&group));
             assert!(has_one_owner, "layers share some matrices, but not all");
             let since = spans.last().map_or(0, |last| last.ops.end);
-            groups[owner].flop += self.open[since..ops.end].iter().map(Op::flop).sum::<u64>();
-            let group = self.groups.len() + owner;
+            if let Some(own) = group.checked_sub(self.groups.len()) {
+                groups[own].flop += self.open[since..ops.end].iter().map(Op::flop).sum::<u64>();
+            }
             match spans.last_mut() {
                 Some(last) if last.group == group && phase(&last.ops) == phase(&ops) => last.ops.end = ops.end,
                 _ => spans.push(GroupSpan { group, ops }),
             }
         }
 
-        let earlier = HashSet::<_>::from_iter(self.groups.iter().flat_map(|group| &group.entries).map(|m| m.0));
-        assert!(matrices.iter().all(|id| !earlier.contains(id)), "two segments share a matrix");
         let mut rest = WeightGroup::new(segment);
-        for id in (0..self.buffers.len()).map(BufferId).filter(|id| !earlier.contains(id) && !owners.contains_key(id)) {
+        for id in (0..self.buffers.len()).map(BufferId).filter(|id| !owners.contains_key(id)) {
             self.entry_at(id).into_iter().for_each(|entry| rest.add(id, entry.clone()));
         }
         self.groups.extend(groups.into_iter().chain((rest.bytes > 0).then_some(rest)).map(Arc::new));

@@ -20,11 +20,11 @@ mod runtime;
 mod weights;
 
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
 use std::sync::Arc;
 
 use self::adapters::Adapters;
 pub use self::conversion::Conversion;
+use self::phase::Marks;
 pub use self::phase::Phase;
 pub use self::plan::{Placement, Plan};
 pub use self::runtime::{Loader, Program, WeightCache};
@@ -72,8 +72,8 @@ pub struct Graph {
     segments: Vec<Vec<Op>>,
     /// For each segment, which operations need which weight group.
     spans: Vec<Vec<GroupSpan>>,
-    /// The operations of the [`Phase::Optional`] of each segment that has one, by the segment's index.
-    optional: HashMap<usize, Range<usize>>,
+    /// The phases of each segment that has any, by the segment's index.
+    marks: HashMap<usize, Marks>,
     /// The segment that is being described.
     open: Vec<Op>,
     uses: Vec<LayerUse>,

@@ -1,4 +1,4 @@
-//! A segment whose middle the host may leave out, once it has seen what the opening made.
+//! A segment with parts that the host may leave out.
 //!
 //! It is still one segment, so its memory, its FLOP and what it streams are planned as those of a whole run.
 
@@ -6,27 +6,38 @@ use std::ops::Range;
 
 use super::{Graph, Segment};
 
-/// The phases of a segment, in running order. Two phases share a streamable group only if they share a matrix.
+/// The phases of a segment. Two phases share a streamable group only if they share a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// The first phase, which is the whole of a segment that has nothing optional.
+    /// All that is in no other phase, up to the optional one. It is the whole of most segments.
     Opening,
+    /// The ControlNet of the condition with this index, which runs only in some steps.
+    Control(usize),
+    /// What the host decides on, once it has seen what the opening made.
     Optional,
+    /// All that follows the optional phase.
     Closing,
 }
 
+/// The operations of a segment that were given a phase, in order.
+pub(super) type Marks = Vec<(Phase, Range<usize>)>;
+
 impl Graph {
-    /// Makes what `describe` adds the open segment's [`Phase::Optional`]. The closing phase must be right without it.
-    pub fn optional(&mut self, describe: impl FnOnce(&mut Self)) {
+    /// Gives what `describe` adds a phase of its own. The rest of the segment must be right without it.
+    pub fn in_phase(&mut self, phase: Phase, describe: impl FnOnce(&mut Self)) {
         let first = self.open.len();
         describe(self);
-        let earlier = self.optional.insert(self.segments.len(), first..self.open.len());
-        assert!(earlier.is_none(), "a segment has one optional phase");
+        self.marks.entry(self.segments.len()).or_default().push((phase, first..self.open.len()));
     }
 
-    /// Returns where each phase lies among a segment's `count` operations.
-    pub(super) fn phases(&self, segment: Segment, count: usize) -> [(Phase, Range<usize>); 3] {
-        let Range { start, end } = self.optional.get(&segment.0).cloned().unwrap_or(count..count);
-        [(Phase::Opening, 0..start), (Phase::Optional, start..end), (Phase::Closing, end..count)]
+    /// Divides a segment's `count` operations into runs of one phase.
+    pub(super) fn phases(&self, segment: Segment, count: usize) -> Marks {
+        let (mut phases, mut unmarked, mut end) = (Marks::new(), Phase::Opening, 0);
+        for (phase, ops) in self.marks.get(&segment.0).into_iter().flatten() {
+            phases.extend([(unmarked, end..ops.start), (*phase, ops.clone())]);
+            (unmarked, end) = (if *phase == Phase::Optional { Phase::Closing } else { unmarked }, ops.end);
+        }
+        phases.push((unmarked, end..count));
+        phases
     }
 }

@@ -25,6 +25,8 @@ pub struct Plan {
     pub(super) layout: Layout,
     pub(super) groups: Vec<Arc<WeightGroup>>,
     pub(super) placements: Vec<Placement>,
+    /// The groups that each segment runs. Some may belong to an earlier segment, which decides their placement.
+    used: Vec<Vec<usize>>,
     /// The most scratch that converting any group at load takes.
     scratch: usize,
     granule: usize,
@@ -36,7 +38,8 @@ impl Plan {
         let (groups, placements) = (graph.groups.clone(), vec![Placement::Device; graph.groups.len()]);
         let scratch = groups.iter().map(|group| group.scratch_bytes()).max().unwrap_or(0);
         let granule = if graph.backend == Backend::Cpu { 1 } else { GRANULE };
-        Self { layout: Layout::new(graph), groups, placements, scratch, granule }
+        let used = graph.spans.iter().map(|spans| spans.iter().map(|span| span.group).collect()).collect();
+        Self { layout: Layout::new(graph), groups, placements, used, scratch, granule }
     }
 
     /// Returns the most that rounding can add to the allocations of all its weights.
@@ -136,8 +139,8 @@ impl Plan {
 
     /// Returns the size of each of a segment's two slots.
     pub fn slot_bytes(&self, segment: Segment) -> usize {
-        let streamed = self.of(segment, Placement::Host).chain(self.of(segment, Placement::Disk));
-        streamed.map(|index| self.groups[index].bytes).max().unwrap_or(0)
+        let streamed = self.used[segment.0].iter().filter(|&&index| self.placements[index] != Placement::Device);
+        streamed.map(|&index| self.groups[index].bytes).max().unwrap_or(0)
     }
 
     /// Returns the spans whose group streams. They alternate between the two slots.

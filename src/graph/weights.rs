@@ -86,6 +86,7 @@ impl WeightEntry {
 }
 
 pub struct WeightGroup {
+    /// The first segment that uses it.
     pub segment: Segment,
     /// The entries, each with its buffer in the graph and its offset in the group.
     pub entries: Vec<(BufferId, usize, WeightEntry)>,
@@ -133,7 +134,7 @@ pub struct GroupSpan {
 }
 
 /// A run of operations that executes as a unit, any number of times. On a GPU it is one CUDA graph, unless it streams
-/// or has an optional [`Phase`].
+/// or has several [phases](super::Phase).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment(pub(super) usize);
 

@@ -2,23 +2,27 @@
 
 mod names;
 pub mod parse;
+mod steering;
+mod values;
 
 use std::path::PathBuf;
 
-use clap::ValueEnum;
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
-use serde_json::{Value, json};
+use serde::Deserialize;
 
 pub use self::names::{Field, FieldType};
 pub use self::parse::{Pairs, pairs, typed};
+pub use self::steering::{Steering, control_mode};
+use self::values::{by_name, each_by_name, modes, normalised};
+pub use self::values::{from_text, image_format};
 use crate::api::Encoding;
-use crate::base::files;
 use crate::engine::resolve::is_same_model;
-use crate::{Error, ImageFormat, Lora, MaskMarks, Padding, Picture, Precision, Request, Result, Switch};
+use crate::{
+    Error, ImageFormat, Kind, Lora, Margins, MaskMarks, Padding, Picture, Precision, Preprocess, ReferenceSize,
+    Request, Result,
+};
 
-/// No model takes nearly this many references or adapters. A longer list is refused before any of it is opened.
-const MAX_ITEMS: usize = 64;
+/// No request has so many pictures, adapters or steps. A longer list is refused before any of it is opened.
+const MAX_ITEMS: usize = 128;
 
 /// The fields of a request. One that is absent or null keeps its default.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -27,11 +31,15 @@ pub struct Fields {
     pub prompt: Option<String>,
     pub negative_prompt: Option<String>,
     pub model: Option<String>,
+    #[serde(deserialize_with = "by_name")]
+    pub kind: Option<Kind>,
     pub width: Option<u32>,
     pub height: Option<u32>,
     /// A size such as `1024x768`, which [`Self::new`] moves into `width` and `height`.
     pub size: Option<String>,
     pub steps: Option<u32>,
+    pub sigmas: Option<Vec<f64>>,
+    pub shift: Option<f64>,
     pub guidance: Option<f32>,
     pub seed: Option<u64>,
     pub batch_size: Option<u32>,
@@ -43,7 +51,21 @@ pub struct Fields {
     #[serde(deserialize_with = "by_name")]
     pub mask_marks: Option<MaskMarks>,
     pub paste_back: Option<bool>,
+    pub outpaint: Option<[u32; 4]>,
     pub edit_images: Option<Vec<String>>,
+    #[serde(deserialize_with = "by_name")]
+    pub reference_size: Option<ReferenceSize>,
+    pub control_image: Vec<String>,
+    pub control_model: Vec<String>,
+    #[serde(deserialize_with = "each_by_name")]
+    pub control_preprocess: Vec<Preprocess>,
+    pub control_scale: Vec<f32>,
+    pub control_start: Vec<f64>,
+    pub control_end: Vec<f64>,
+    #[serde(deserialize_with = "modes")]
+    pub control_mode: Vec<usize>,
+    pub redux_image: Vec<String>,
+    pub redux_scale: Vec<f32>,
     /// A single adapter, which [`Self::new`] moves into `loras`.
     pub lora: Option<NamedLora>,
     pub loras: Option<Vec<NamedLora>>,
@@ -72,6 +94,7 @@ pub struct NamedLora {
 /// Resolves the names in a request, and refuses those that may not be used.
 pub trait Resolver {
     fn model(&self, name: &str) -> Result<String>;
+    fn controlnet(&self, name: &str) -> Result<String>;
     fn lora(&self, name: &str) -> Result<PathBuf>;
     fn picture(&self, field: &str, value: &str) -> Result<Picture>;
 }
@@ -81,6 +104,8 @@ pub trait Resolver {
 pub struct Defaults {
     /// The default request, which has no prompt.
     pub request: Request,
+    /// The default controls and Redux pictures, or only their settings. They are not in `request`.
+    pub steering: Steering,
     /// Whether the model was named. If so, the files that replace its parts are for it alone.
     pub names_model: bool,
     /// The format of each image's file.
@@ -96,9 +121,21 @@ impl Defaults {
         if !self.names_model || is_same_model(&model, &own.model) {
             return Request { model, ..own };
         }
-        let Request { transformer, vae, text_encoder, tokenizer, t5, clip, t5_tokenizer, clip_tokenizer, .. } =
+        let Request { kind, transformer, vae, text_encoder, tokenizer, t5, clip, t5_tokenizer, clip_tokenizer, .. } =
             Request::new("", "");
-        Request { model, transformer, vae, text_encoder, tokenizer, t5, clip, t5_tokenizer, clip_tokenizer, ..own }
+        Request {
+            model,
+            kind,
+            transformer,
+            vae,
+            text_encoder,
+            tokenizer,
+            t5,
+            clip,
+            t5_tokenizer,
+            clip_tokenizer,
+            ..own
+        }
     }
 }
 
@@ -115,7 +152,7 @@ impl Fields {
         let known = pairs.into_iter().map(|(name, value)| {
             let field = Field::named(&name).ok_or_else(|| Field::unknown(&name))?;
             if value.as_array().is_some_and(|list| list.len() > MAX_ITEMS) {
-                let cause = format!("`{name}` is far too long. A model takes 4 pictures and 16 adapters");
+                let cause = format!("`{name}` is far too long. No list has more than {MAX_ITEMS} items");
                 return Err(Error::request(cause));
             }
             Ok((field.name.to_owned(), normalised(field, value)))
@@ -146,21 +183,56 @@ impl Fields {
     }
 
     pub(crate) fn resolve(&self, defaults: &Defaults, names: &impl Resolver) -> Result<ImageSpec> {
+        self.resolve_with(self.steering(names)?, defaults, names)
+    }
+
+    /// Reads the control and Redux pictures, and their settings.
+    pub(crate) fn steering(&self, names: &impl Resolver) -> Result<Steering> {
+        let pictures =
+            |field, values: &[String]| values.iter().map(|it| names.picture(field, it)).collect::<Result<_>>();
+        Ok(Steering {
+            controls: pictures("control_image", &self.control_image)?,
+            models: self.control_model.iter().map(|name| names.controlnet(name)).collect::<Result<_>>()?,
+            preprocess: self.control_preprocess.clone(),
+            scales: self.control_scale.clone(),
+            starts: self.control_start.clone(),
+            ends: self.control_end.clone(),
+            modes: self.control_mode.clone(),
+            redux: pictures("redux_image", &self.redux_image)?,
+            redux_scales: self.redux_scale.clone(),
+        })
+    }
+
+    pub(crate) fn resolve_with(
+        &self,
+        steering: Steering,
+        defaults: &Defaults,
+        names: &impl Resolver,
+    ) -> Result<ImageSpec> {
+        let steering = steering.or(&defaults.steering);
         let model = self.model.as_deref().map(|name| names.model(name)).transpose()?;
         let base = defaults.for_model(model.unwrap_or_else(|| defaults.request.model.clone()));
         let picture =
             |field, value: &Option<String>| value.as_deref().map(|value| names.picture(field, value)).transpose();
         let numbered = |(index, value): (usize, &String)| names.picture(&format!("edit_images[{index}]"), value);
         let references = self.edit_images.as_ref().map(|all| all.iter().enumerate().map(numbered).collect());
-        let lora = |lora: &NamedLora| Ok(Lora::new(names.lora(&lora.path)?, lora.scale.unwrap_or(1.0)));
+        let lora = |lora: &NamedLora| Ok(Lora::with_scale_if_given(names.lora(&lora.path)?, lora.scale));
         let mut loras = self.loras.as_ref().map_or(Ok(base.loras), |all| all.iter().map(lora).collect())?;
-        loras.iter_mut().for_each(|lora| lora.scale = self.lora_scale.unwrap_or(lora.scale));
-        let request = Request {
-            prompt: self.prompt.clone().ok_or_else(|| Error::request("there is no `prompt`. Say what to draw"))?,
+        if let Some(scale) = self.lora_scale {
+            loras.iter_mut().for_each(|lora| *lora = Lora::new(&lora.path, scale));
+        }
+        let prompt = self.prompt.clone().or((!steering.redux.is_empty()).then(String::new));
+        // A request's own count of steps replaces the default times, and its own times replace the default count.
+        let default_sigmas = if self.steps.is_some() { vec![] } else { base.sigmas };
+        let mut request = Request {
+            kind: self.kind.or(base.kind),
+            prompt: prompt.ok_or_else(|| Error::request("there is no `prompt`. Say what to draw"))?,
             negative_prompt: self.negative_prompt.clone().or(base.negative_prompt),
             width: self.width.or(base.width),
             height: self.height.or(base.height),
-            steps: self.steps.or(base.steps),
+            steps: self.steps.or(base.steps.filter(|_| self.sigmas.is_none())),
+            sigmas: self.sigmas.clone().unwrap_or(default_sigmas),
+            shift: self.shift.or(base.shift),
             guidance: self.guidance.or(base.guidance),
             seed: self.seed.or(base.seed),
             batch: self.batch_size.unwrap_or(base.batch),
@@ -169,7 +241,9 @@ impl Fields {
             mask: picture("mask_image", &self.mask_image)?.or(base.mask),
             mask_marks: self.mask_marks.unwrap_or(base.mask_marks),
             paste_back: self.paste_back.unwrap_or(base.paste_back),
+            outpaint: self.outpaint.map(Margins::from).or(base.outpaint),
             references: references.unwrap_or(Ok(base.references))?,
+            reference_size: self.reference_size.unwrap_or(base.reference_size),
             loras,
             partial_lora: self.partial_lora.unwrap_or(base.partial_lora),
             precision: self.precision.unwrap_or(base.precision),
@@ -178,55 +252,9 @@ impl Fields {
             dev_padding: self.dev_padding.unwrap_or(base.dev_padding),
             ..base
         };
+        steering.add_to(&mut request)?;
         let format = self.output_format.as_deref().map(image_format).transpose()?.unwrap_or(defaults.format);
         let has_metadata = self.embed_metadata.unwrap_or(defaults.has_metadata);
         Ok(ImageSpec { request, encoding: Encoding::new(format, has_metadata) })
     }
-}
-
-/// Puts a value in the form that [`Fields`] takes: a list for one item, an object for a path, a boolean for 0 or 1.
-fn normalised(field: &Field, value: Value) -> Value {
-    let adapter = |value| if let Value::String(path) = value { json!({"path": path}) } else { value };
-    match (field.name, value) {
-        (_, Value::Null) => Value::Null,
-        ("lora", one) => adapter(one),
-        ("loras", Value::Array(all)) => all.into_iter().map(adapter).collect(),
-        ("loras", one) => json!([adapter(one)]),
-        ("edit_images", one @ Value::String(_)) => json!([one]),
-        (_, value @ (Value::Number(_) | Value::String(_))) if field.kind == FieldType::Switch => {
-            match value.as_str().map_or_else(|| value.to_string(), str::to_owned).parse() {
-                Ok(switch @ (Switch::On | Switch::Off)) => (switch == Switch::On).into(),
-                _ => value,
-            }
-        }
-        // pandas writes a column of whole numbers as `7.0` if any is missing.
-        (_, Value::Number(number)) if field.kind == FieldType::Integer && number.is_f64() => {
-            let whole = number.as_f64().filter(|x| x.fract() == 0.0 && (0.0..9e15).contains(x));
-            whole.map_or(number.into(), |whole| (whole as u64).into())
-        }
-        (_, value) => value,
-    }
-}
-
-/// Parses the text of a form or a spreadsheet. Text that is not of the field's type stays text, and is refused later.
-pub fn from_text(kind: FieldType, text: &str) -> Value {
-    let is_json = kind != FieldType::Text && (kind != FieldType::Nested || text.trim_start().starts_with(['[', '{']));
-    let parsed = (is_json && files::check_json_size(text.as_bytes()).is_ok()).then(|| serde_json::from_str(text).ok());
-    parsed.flatten().unwrap_or_else(|| text.into())
-}
-
-pub fn image_format(name: &str) -> Result<ImageFormat> {
-    match &*name.to_ascii_lowercase() {
-        "png" => Ok(ImageFormat::Png),
-        "jpeg" | "jpg" => Ok(ImageFormat::Jpeg),
-        _ => Err(Error::request(format_args!("the format {name:?} is not supported. Use png or jpeg"))),
-    }
-}
-
-fn by_name<'de, D: Deserializer<'de>, T: ValueEnum>(from: D) -> Result<Option<T>, D::Error> {
-    let unknown = |name: &str| {
-        let known = T::value_variants().iter().flat_map(T::to_possible_value).map(|value| value.get_name().to_owned());
-        D::Error::custom(format_args!("{name:?} is not one of {}", Vec::from_iter(known).join(", ")))
-    };
-    Option::<String>::deserialize(from)?.map(|name| T::from_str(&name, true).map_err(|_| unknown(&name))).transpose()
 }

@@ -11,6 +11,8 @@ pub enum FieldType {
     Switch,
     /// An object or a list, in JSON. One name alone may stand for it.
     Nested,
+    /// A list of numbers, in JSON or with commas between them. One alone may stand for it.
+    Numbers,
 }
 
 pub struct Field {
@@ -29,10 +31,13 @@ const FIELDS: &[Field] = {
         field("prompt", Text, &[]),
         field("negative_prompt", Text, &["negative"]),
         field("model", Text, &[]),
+        field("kind", Text, &[]),
         field("width", Integer, &[]),
         field("height", Integer, &[]),
         field("size", Text, &[]),
         field("steps", Integer, &["num_inference_steps", "num_steps"]),
+        field("sigmas", Numbers, &[]),
+        field("shift", Float, &[]),
         field("guidance", Float, &["guidance_scale"]),
         field("seed", Integer, &[]),
         field("batch_size", Integer, &["batch", "n", "num_images", "num_images_per_prompt"]),
@@ -43,7 +48,18 @@ const FIELDS: &[Field] = {
         field("mask_image", Text, &["mask"]),
         field("mask_marks", Text, &[]),
         field("paste_back", Switch, &[]),
+        field("outpaint", Numbers, &[]),
         field("edit_images", Nested, &[]),
+        field("reference_size", Text, &[]),
+        field("control_image", Nested, &["control", "control_images"]),
+        field("control_model", Nested, &[]),
+        field("control_preprocess", Nested, &[]),
+        field("control_scale", Numbers, &["controlnet_conditioning_scale"]),
+        field("control_start", Numbers, &["control_guidance_start"]),
+        field("control_end", Numbers, &["control_guidance_end"]),
+        field("control_mode", Numbers, &[]),
+        field("redux_image", Nested, &["redux", "redux_images"]),
+        field("redux_scale", Numbers, &[]),
         field("lora", Nested, &[]),
         field("loras", Nested, &[]),
         field("lora_scale", Float, &[]),

@@ -13,7 +13,7 @@ const IGNORED: &[&str] = &[
     "tags", "collection", "batch_id", "batch_index", "batch_count", "placement",
     // mold's settings for other families, and for inputs that are refused below.
     "scheduler", "cfg_plus", "frames", "fps", "gif_preview", "enable_audio", "video_only", "hdr_exr_full_float",
-    "extend_overlap_frames", "distill_strength_high", "distill_strength_low", "control_scale", "id_weight",
+    "extend_overlap_frames", "distill_strength_high", "distill_strength_low", "id_weight",
     "id_start_step", "cfg_start_step",
     // OpenAI's labels, and its hints to its own models.
     "user", "safety_identifier", "store", "moderation", "quality", "style", "complexity", "input_fidelity",
@@ -25,7 +25,7 @@ const BY_REFERENCE: &str = "Send the picture in edit_images, to a FLUX.2 model";
 /// The fields that are refused unless they are null, false or empty, each with what to do instead.
 #[rustfmt::skip]
 const UNSUPPORTED: &[(&[&str], &str)] = &[
-    (&["control_image", "control_model", "id_image", "id_images", "references", "markup"], BY_REFERENCE),
+    (&["id_image", "id_images", "references", "markup"], BY_REFERENCE),
     (&["expand"], "Send the final prompt"),
     (&["name", "output"], "The server stores no files, so leave it out"),
     (&["cfg_scale", "true_cfg", "true_cfg_scale"], "Send guidance, which is true guidance on Klein Base"),

@@ -10,15 +10,16 @@ use super::failure::Failure;
 use super::registry::ServedModel;
 use super::server::Shared;
 use super::throttle::run_blocking;
-use crate::Lora;
 use crate::engine::resolve::settings::{GUIDANCE, MAX_SIDE, STEPS};
 use crate::flux::models::{Guidance, demo};
 use crate::flux::nn::TOKEN_PIXELS;
+use crate::store::Capabilities;
+use crate::{Control, Lora};
 
-/// Lists every tag, as mold does, whether or not it is installed. mold's client needs a number for each size, so a tag
-/// is left out while its size is unknown.
+/// Lists every tag, as mold does, whether or not it is installed. mold's client needs a number for each size, so
+/// those count only the files whose size is known.
 pub async fn for_mold(State(server): Shared) -> Result<Json<Value>, Failure> {
-    let list = move || server.registry.models().iter().filter_map(|served| described(&server, served)).collect();
+    let list = move || server.registry.models().iter().map(|served| described(&server, served)).collect();
     run_blocking(move || Ok(Json(list()))).await
 }
 
@@ -42,12 +43,11 @@ fn sizes(served: &ServedModel) -> &'static [[u32; 2]] {
     if served.name == demo::NAME { &[[demo::SIDE; 2]] } else { served.model.kind.profile().recommended_sizes }
 }
 
-fn described(server: &Server, served: &ServedModel) -> Option<Value> {
-    let ServedModel { name, model, is_installed, tag } = served;
+fn described(server: &Server, served: &ServedModel) -> Value {
+    let ServedModel { name, model, is_installed, tag, add_on } = served;
     let (profile, sizes) = (model.kind.profile(), sizes(served));
     let workers = Vec::from_iter(server.pool.statuses().into_iter().filter(|own| own.model.as_ref() == Some(name)));
-    let (size, remaining) =
-        tag.as_ref().map_or(Some((0, 0)), |(_, entry)| entry.size_bytes.zip(entry.remaining_download_bytes))?;
+    let [size, remaining] = tag.as_ref().map_or([0; 2], |(_, entry)| entry.known_bytes);
     let repo = tag.as_ref().and_then(|(tag, _)| tag.components().next()).map_or("", |(_, own)| &own.files[0].repo);
     let description = match tag {
         Some(_) => model.description.clone(),
@@ -55,12 +55,15 @@ fn described(server: &Server, served: &ServedModel) -> Option<Value> {
         None => format!("{} from the server's own files", model.kind),
     };
     let recipe = recipe(served, server.registry.has_loras());
-    Some(json!({
+    json!({
         "name": name,
         "family": profile.family,
         "description": description,
         "hf_repo": repo,
         "size_gb": size as f64 / f64::from(1 << 30),
+        "has_all_sizes": tag.as_ref().is_none_or(|(_, entry)| entry.size_bytes.is_some()),
+        "kind": model.kind,
+        "capabilities": Capabilities::new(model.kind, *add_on),
         "downloaded": is_installed,
         "disk_usage_bytes": size.saturating_sub(remaining),
         "remaining_download_bytes": remaining,
@@ -80,7 +83,7 @@ fn described(server: &Server, served: &ServedModel) -> Option<Value> {
             "default_recipe_id": "default",
             "recipes": [recipe],
         },
-    }))
+    })
 }
 
 fn mode(is_adjustable: bool) -> &'static str {
@@ -118,8 +121,8 @@ fn recipe(served: &ServedModel, has_loras: bool) -> Value {
     })
 }
 
-fn capabilities(ServedModel { model, .. }: &ServedModel, has_loras: bool) -> Value {
-    let profile = model.kind.profile();
+fn capabilities(ServedModel { model, add_on, .. }: &ServedModel, has_loras: bool) -> Value {
+    let (profile, needs) = (model.kind.profile(), Capabilities::new(model.kind, *add_on).needs);
     let feature = |is_there| json!({"mode": mode(is_there), "required": false});
     let is_guided = profile.guidance != Guidance::Ignored;
     let has_negative = profile.guidance == Guidance::ClassifierFree;
@@ -137,15 +140,16 @@ fn capabilities(ServedModel { model, .. }: &ServedModel, has_loras: bool) -> Val
     json!({
         "guidance": {"adjustable": is_guided, "supports_negative_prompt": has_negative, "fixed_scale": (!is_guided).then_some(model.guidance)},
         "negative_prompt": feature(has_negative),
-        "mask": feature(profile.source_image),
+        "mask": {"mode": mode(profile.source_image), "required": needs.contains(&"mask_image")},
         "supports_strength": profile.source_image,
         "reference_images": references,
         "supports_lora": has_loras,
         "lora": {"mode": mode(has_loras), "max_count": if has_loras { Lora::MAX_COUNT } else { 0 }},
         "output": {"default_format": "png", "formats": ["png", "jpeg"], "audio_requires_mp4": false},
+        "supports_controlnet": profile.add_ons,
+        "controlnet": {"mode": mode(profile.add_ons), "max_count": if profile.add_ons { Control::MAX_COUNT } else { 0 }},
         // mold's own client needs these too.
-        "supports_controlnet": false, "supports_sequence": false, "supports_extend": false, "supports_audio": false,
-        "controlnet": {"mode": "hidden", "max_count": 0},
+        "supports_sequence": false, "supports_extend": false, "supports_audio": false,
         "source_video": feature(false), "keyframes": feature(false), "audio": feature(false),
         "wan_recipe": {"mode": "hidden", "supports_distill_strength": false, "supports_first_last_frame": false},
     })

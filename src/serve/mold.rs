@@ -21,7 +21,7 @@ use super::throttle::run_blocking;
 use super::{Server, compat};
 use crate::api::Encoding;
 use crate::engine::resolve::DEFAULT_STRENGTH;
-use crate::flux::models::demo;
+use crate::flux::models::{InputChannels, demo};
 use crate::json::{self, Fields, ImageSpec};
 use crate::pool::{Event, Purpose};
 use crate::{Parameters, Progress, Stage};
@@ -31,15 +31,19 @@ fn read_spec(server: &Server, body: &Body) -> Result<ImageSpec, Failure> {
     if fields.batch_size.is_some_and(|size| size != 1) {
         return Err(Failure::invalid("a batch_size other than 1 is not supported. Send a request for each image"));
     }
-    // mold's clients always send a strength. It counts with a source picture, and with references if it was chosen.
+    // mold's clients always send a strength and a control scale. A strength counts with a source picture. It counts with
+    // references, and for Fill, whose own default is another, only if it was chosen.
     let has_references = fields.edit_images.as_ref().is_some_and(|all| !all.is_empty());
-    let starts_from_picture =
-        || server.registry.find(fields.model.as_deref()).is_ok_and(|served| served.model.kind.profile().source_image);
+    let profile = server.registry.kind_for(&fields)?.profile();
+    let starts_from_picture = profile.source_image && profile.input_channels != Some(InputChannels::Fill);
     let applies = match &fields.source_image {
-        Some(_) if starts_from_picture() => true,
+        Some(_) if starts_from_picture => true,
         source => (source.is_some() || has_references) && fields.strength != Some(DEFAULT_STRENGTH),
     };
     fields.strength = fields.strength.filter(|_| applies);
+    if fields.control_image.is_empty() {
+        fields.control_scale.clear();
+    }
     (fields.prompt, fields.negative_prompt) = (fields.prompt.map(unescaped), fields.negative_prompt.map(unescaped));
     server.registry.resolve(&fields)
 }
@@ -154,7 +158,8 @@ pub async fn load(State(server): Shared, body: Body) -> Result<String, Failure> 
     let read = move |server: &Server, _: &Body| {
         let model = model.ok_or_else(|| Failure::invalid("there is no `model`. Name one"))?;
         let fields = Fields { model: Some(model.clone()), prompt: Some(demo::EXAMPLE.into()), ..Fields::default() };
-        Ok((server.registry.resolve(&fields)?, model))
+        let spec = server.registry.resolve(&fields)?;
+        Ok((ImageSpec { request: server.registry.engine.with_stand_ins(&spec.request)?, ..spec }, model))
     };
     let (mut render, model) = Render::submit(server, Purpose::Load(gpu), body, read).await?;
     render.files(drop).await?;

@@ -16,6 +16,7 @@ use super::form::Form;
 use super::render::{Render, base64};
 use super::server::Shared;
 use super::{Server, compat};
+use crate::flux::models::{InputChannels, Part};
 use crate::json::{self, Fields, ImageSpec, Pairs, Resolver};
 use crate::pool::Purpose;
 use crate::{MaskMarks, Picture};
@@ -95,10 +96,24 @@ pub async fn edits(State(server): Shared, headers: HeaderMap, body: Body) -> Res
         if images.is_empty() || masks.len() > 1 {
             return Err(Failure::invalid("an edit takes an `image`, and at most one `mask`. Send the picture to edit"));
         }
-        let takes_references = server.registry.find(fields.model.as_deref())?.model.kind.profile().max_references > 0;
-        let mut spec = server.registry.resolve(&fields)?;
-        let (request, mask) = (&mut spec.request, masks.pop());
-        if takes_references && mask.is_none() && request.strength.is_none() {
+        let (registry, mut mask) = (&server.registry, masks.pop());
+        let (profile, mut steering) = (registry.kind_for(&fields)?.profile(), fields.steering(registry)?);
+        let is_repainted = mask.is_some() || fields.strength.is_some();
+        let add_on = registry.find(fields.model.as_deref())?.add_on;
+        let reads_control = profile.input_channels == Some(InputChannels::Control)
+            || add_on == Some(Part::ControlNet)
+            || !steering.models.is_empty();
+        // The picture to edit is the one that the model needs, unless the request has that under its own name.
+        if reads_control && steering.controls.is_empty() && !is_repainted {
+            steering.controls = std::mem::take(&mut images);
+        } else if add_on == Some(Part::Redux) && steering.redux.is_empty() && !is_repainted {
+            steering.redux = std::mem::take(&mut images);
+        } else if profile.input_channels == Some(InputChannels::Fill) && fields.outpaint.is_none() {
+            mask = mask.or(images.first().cloned());
+        }
+        let mut spec = registry.resolve_with(&fields, steering)?;
+        let request = &mut spec.request;
+        if profile.max_references > 0 && mask.is_none() && request.strength.is_none() {
             request.references = images;
         } else {
             // In OpenAI's API, only a mask's alpha counts, and what it uncovers is drawn afresh.

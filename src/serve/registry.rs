@@ -8,10 +8,10 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
 use super::failure::Failure;
 use crate::flux::models::catalogue::{Model, Tag};
-use crate::flux::models::demo;
-use crate::json::{Defaults, Fields, ImageSpec, Resolver};
+use crate::flux::models::{Part, demo};
+use crate::json::{Defaults, Fields, ImageSpec, Resolver, Steering};
 use crate::store::{Entry, Variants};
-use crate::{Engine, Error, Picture, Request, Result};
+use crate::{Engine, Error, Kind, Picture, Request, Result};
 
 /// The limit is above a 50-megapixel phone's photo.
 const MAX_PICTURE_PIXELS: u64 = 64_000_000;
@@ -27,6 +27,8 @@ pub struct ModelRegistry {
 pub struct ServedModel {
     pub name: String,
     pub model: &'static Model,
+    /// The ControlNet or Redux that its tag stands for.
+    pub add_on: Option<Part>,
     pub is_installed: bool,
     /// The model's tag and its row in a list, if it has a tag.
     pub tag: Option<(Tag, Entry)>,
@@ -41,7 +43,9 @@ impl ModelRegistry {
         let loras = loras.map(folder).transpose()?;
         let default_name = engine.model_files(&defaults.request)?.source.name();
         // A fault in the flags is reported to the operator now, and not to the first client.
-        let trial = Request { prompt: demo::EXAMPLE.into(), ..defaults.request.clone() };
+        let mut trial = Request { prompt: demo::EXAMPLE.into(), ..defaults.request.clone() };
+        Steering::default().or(&defaults.steering).add_to(&mut trial)?;
+        let trial = engine.with_stand_ins(&trial)?;
         if defaults.names_model { engine.prepare(&trial).map(drop) } else { engine.missing(&trial).map(drop) }?;
         if !engine.model_files(&defaults.request)?.is_installed() {
             let fix = format!("Run `fluxcore pull {default_name}`, or name another with --model");
@@ -62,7 +66,18 @@ impl ModelRegistry {
 
     pub(super) fn resolve(&self, fields: &Fields) -> Result<ImageSpec, Failure> {
         self.find(fields.model.as_deref())?;
-        Ok(fields.resolve(&self.defaults, self)?)
+        self.resolve_with(fields, fields.steering(self)?)
+    }
+
+    pub(super) fn resolve_with(&self, fields: &Fields, steering: Steering) -> Result<ImageSpec, Failure> {
+        let spec = fields.resolve_with(steering, &self.defaults, self)?;
+        let missing = self.engine.model_files(&spec.request)?.missing_add_on();
+        missing.map_or(Ok(spec), |tag| Err(not_installed(&tag.to_string())))
+    }
+
+    /// Returns the kind that a request's model will run as.
+    pub(super) fn kind_for(&self, fields: &Fields) -> Result<Kind, Failure> {
+        Ok(fields.kind.unwrap_or(self.find(fields.model.as_deref())?.model.kind))
     }
 
     /// Finds an installed model by any of its spellings, or else the default.
@@ -72,8 +87,7 @@ impl ModelRegistry {
         let served = self.served(self.model(name).map_err(unknown)?)?;
         // A file of the operator's own that has gone is the server's fault, and is reported as one when it is opened.
         if !served.is_installed && served.tag.is_some() {
-            let message = format!("{0} is not installed. Run `fluxcore pull {0}` on the server's host", served.name);
-            return Err(Failure::new(StatusCode::NOT_FOUND, "MODEL_NOT_FOUND", message));
+            return Err(not_installed(&served.name));
         }
         Ok(served)
     }
@@ -93,8 +107,13 @@ impl ModelRegistry {
         let (name, model) = (files.source.name(), files.model);
         let listed = |tag| Entry::new(&store, tag, &Variants::of(&request)).map(|entry| (tag, entry));
         let tag = Tag::parse(&request.model).ok().map(listed).transpose()?;
-        Ok(ServedModel { name, model, is_installed: files.is_installed(), tag })
+        Ok(ServedModel { name, model, add_on: files.own_add_on(), is_installed: files.is_installed(), tag })
     }
+}
+
+fn not_installed(tag: &str) -> Failure {
+    let message = format!("{tag} is not installed. Run `fluxcore pull {tag}` on the server's host");
+    Failure::new(StatusCode::NOT_FOUND, "MODEL_NOT_FOUND", message)
 }
 
 impl Resolver for ModelRegistry {
@@ -108,6 +127,21 @@ impl Resolver for ModelRegistry {
             _ if name.len() > 64 => Err(unknown()),
             _ => Tag::parse(name).map(|tag| tag.to_string()).map_err(|_| unknown()),
         }
+    }
+
+    /// Finds a ControlNet by its tag, or one of the operator's own by the name of its file.
+    fn controlnet(&self, name: &str) -> Result<String> {
+        let own =
+            self.defaults.steering.models.iter().find(|own| Path::new(own).file_name().is_some_and(|it| it == name));
+        let tag = || {
+            self.model(name).ok().filter(|it| Tag::parse(it).is_ok_and(|tag| tag.component(Part::ControlNet).is_some()))
+        };
+        let unknown = || {
+            Error::request(format_args!(
+                "control_model {name:?} is not one of this server's. Use a tag of flux-controlnet"
+            ))
+        };
+        own.cloned().or_else(tag).ok_or_else(unknown)
     }
 
     /// Finds a LoRA. Links inside the folder are the operator's, and are followed.

@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::{Store, Variants};
 use crate::Result;
-use crate::flux::models::Guidance;
 use crate::flux::models::catalogue::Tag;
+use crate::flux::models::{Guidance, InputChannels, Kind, Part, Profile};
 
 /// A tag, and how much of it is here. Where mold's API has the same field, it has the same name.
 #[derive(Serialize)]
@@ -20,6 +20,10 @@ pub struct Entry {
     /// The size of all the tag's files, shared ones included. It is `None` while that of any is unknown.
     pub size_bytes: Option<u64>,
     pub remaining_download_bytes: Option<u64>,
+    /// The size and what is left to download, of only those files whose size is known.
+    #[serde(skip)]
+    pub known_bytes: [u64; 2],
+    pub kind: Kind,
     pub lacks_embedders: bool,
     pub default_steps: u32,
     pub default_guidance: f32,
@@ -43,6 +47,37 @@ pub struct Capabilities {
     pub max_references: usize,
     pub source_image: bool,
     pub max_pixels: u64,
+    pub outpaint: bool,
+    pub controlnet: bool,
+    pub redux: bool,
+    /// The fields of the pictures that it cannot run without. For Fill, `outpaint` may stand for the mask.
+    pub needs: &'static [&'static str],
+}
+
+impl Capabilities {
+    /// Describes a kind of model. `add_on` is the ControlNet or Redux that its tag stands for.
+    pub fn new(kind: Kind, add_on: Option<Part>) -> Self {
+        let Profile {
+            guidance, text_tokens, max_references, source_image, max_pixels, input_channels, add_ons, ..
+        } = *kind.profile();
+        Self {
+            guidance,
+            negative_prompt: guidance == Guidance::ClassifierFree,
+            text_tokens,
+            max_references,
+            source_image,
+            max_pixels,
+            outpaint: input_channels == Some(InputChannels::Fill),
+            controlnet: add_ons,
+            redux: add_ons,
+            needs: match (input_channels, add_on) {
+                (Some(InputChannels::Fill), _) => &["source_image", "mask_image"],
+                (Some(InputChannels::Control), _) | (_, Some(Part::ControlNet)) => &["control_image"],
+                (_, Some(_)) => &["redux_image"],
+                (None, None) => &[],
+            },
+        }
+    }
 }
 
 impl Entry {
@@ -51,6 +86,8 @@ impl Entry {
         let components = store.components(tag, variants)?;
         let files = components.iter().flat_map(|(_, component)| &component.files);
         let missing = Vec::from_iter(files.clone().filter(|file| store.find(file).is_none()));
+        let sizes = files.clone().map(|file| store.size(file));
+        let remaining = missing.iter().map(|file| store.remaining_bytes(file));
         let [default_width, default_height] = profile.recommended_sizes[0];
         let dimensions = profile.recommended_sizes.iter().map(|&[width, height]| Dimensions { width, height });
         Ok(Self {
@@ -60,22 +97,17 @@ impl Entry {
             licence: &model.licence,
             gated: files.clone().any(|file| file.gated),
             downloaded: missing.is_empty(),
-            size_bytes: files.map(|file| store.size(file)).sum(),
-            remaining_download_bytes: missing.iter().map(|file| store.remaining_bytes(file)).sum(),
+            size_bytes: sizes.clone().sum(),
+            remaining_download_bytes: remaining.clone().sum(),
+            known_bytes: [sizes.flatten().sum(), remaining.flatten().sum()],
+            kind: model.kind,
             lacks_embedders: model.lacks_embedders,
             default_steps: model.steps,
             default_guidance: model.guidance,
             default_width,
             default_height,
             recommended_dimensions: dimensions.collect(),
-            capabilities: Capabilities {
-                guidance: profile.guidance,
-                negative_prompt: profile.guidance == Guidance::ClassifierFree,
-                text_tokens: profile.text_tokens,
-                max_references: profile.max_references,
-                source_image: profile.source_image,
-                max_pixels: profile.max_pixels,
-            },
+            capabilities: Capabilities::new(model.kind, tag.add_on()),
         })
     }
 }

@@ -18,7 +18,7 @@ use self::tags::transformer;
 use crate::flux::models::catalogue::{Component, File, Tag};
 use crate::io::hub::{Partial, cache};
 use crate::{Error, Options};
-pub(crate) use listing::Entry;
+pub(crate) use listing::{Capabilities, Entry};
 pub(crate) use remove::{Reason, Removal};
 pub(crate) use variants::Variants;
 

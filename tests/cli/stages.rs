@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use fluxcore::flux::models::pipeline::{ImageGraph, Sampling, TextGraph};
+use fluxcore::flux::models::pipeline::{ImageGraph, TextGraph};
 use fluxcore::flux::models::tokenizer::Tokenizer;
-use fluxcore::flux::models::{Condition, Conditioning, EncoderSpec, Kind, Part, load, noise};
+use fluxcore::flux::models::{Condition, Conditioning, EncoderSpec, Kind, Part, Sampling, load, noise};
 use fluxcore::flux::nn::encoder::{EncoderInput, Text};
 use fluxcore::flux::nn::vae::Decoder;
 use fluxcore::flux::nn::{Config, Grid, Pretrained};
@@ -41,7 +41,7 @@ fn stages(folder: &str, kind: Kind, request: &Value, guidance: f32) -> Vec<(&'st
             encoder,
         }
     };
-    let text = Text { sequence: input(spec.encoder), pooled: spec.pooled_encoder.map(input) };
+    let text = Text { sequence: input(spec.encoder), pooled: spec.pooled_encoder.map(input), redux: None };
     let (cpu, text) = (Cpu::detect(), TextGraph::new(Backend::Cpu, &text, &Arc::default()));
     let mut encoder = Program::isolated(&cpu, &text.graph).unwrap();
     encoder.run(text.encode).unwrap();
@@ -50,8 +50,9 @@ fn stages(folder: &str, kind: Kind, request: &Value, guidance: f32) -> Vec<(&'st
 
     let [width, height, steps, seed] =
         ["width", "height", "steps", "seed"].map(|key| request[key].as_u64().unwrap() as usize);
-    let sampling = Sampling::new(spec, Grid { width: width / 16, height: height / 16 }, steps, guidance);
-    let transformer = load::transformer(network(Part::Transformer), || unreachable!()).unwrap();
+    let grid = Grid { width: width / 16, height: height / 16 };
+    let sampling = Sampling::new(spec, grid, &spec.schedule.sigmas(steps, grid.tokens()), guidance);
+    let transformer = load::transformer(network(Part::Transformer), kind, || unreachable!()).unwrap();
     let decoder = load::vae(network(Part::Vae), Decoder::load).unwrap();
     let conditioning = Conditioning(vec![Condition::Text(spec.profile.text_tokens)]);
     let image = ImageGraph::new(

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use fluxcore::flux::models::adapter::Adapter;
 use fluxcore::flux::models::catalogue::Tag;
-use fluxcore::flux::models::pipeline::{ImageGraph, Sampling, TextGraph};
-use fluxcore::flux::models::{Condition, Conditioning, EncoderSpec, Kind, Part, load, synthetic};
+use fluxcore::flux::models::pipeline::{ImageGraph, TextGraph};
+use fluxcore::flux::models::{Condition, Conditioning, EncoderSpec, Kind, Part, Sampling, load, synthetic};
 use fluxcore::flux::nn::Grid;
 use fluxcore::flux::nn::encoder::{EncoderInput, Text, Tokens};
 use fluxcore::flux::nn::vae::Decoder;
@@ -25,9 +25,10 @@ fn image_graph(tag: Tag, change: impl Fn(Sampling) -> Sampling) -> ImageGraph {
 }
 
 fn image_graph_for(card: &Dispatcher, tag: Tag, change: impl Fn(Sampling) -> Sampling) -> ImageGraph {
-    let transformer = load::transformer(synthetic::shapes_only(tag, Part::Transformer), || unreachable!()).unwrap();
+    let transformer =
+        load::transformer(synthetic::shapes_only(tag, Part::Transformer), tag.model.kind, || unreachable!()).unwrap();
     let decoder = load::vae(synthetic::shapes_only(tag, Part::Vae), Decoder::load).unwrap();
-    let sampling = Sampling::new(tag.model.kind.spec(), MEGAPIXEL, 4, 4.0);
+    let sampling = Sampling::new(tag.model.kind.spec(), MEGAPIXEL, &[1.0, 0.9, 0.8, 0.5, 0.0], 4.0);
     let sampling = change(sampling);
     let prompts =
         (0..1 + usize::from(sampling.branches.is_some())).map(|_| Condition::Text(sampling.spec.profile.text_tokens));
@@ -53,7 +54,7 @@ fn text_graph(tag: Tag, tokens: Tokens) -> TextGraph {
         EncoderInput { prompts: vec![encoder.length().map_or(tokens.clone(), Tokens::filler)], encoder }
     };
     let spec = tag.model.kind.spec();
-    let text = Text { sequence: input(spec.encoder), pooled: spec.pooled_encoder.map(input) };
+    let text = Text { sequence: input(spec.encoder), pooled: spec.pooled_encoder.map(input), redux: None };
     TextGraph::new(Backend::Cuda(Dispatcher::new(GpuSpec::named("l40s"))), &text, &Default::default())
 }
 
@@ -74,7 +75,7 @@ fn the_cases_run_every_kernel_that_a_real_model_selects_on_any_card() {
             let images = grids.map(|grid| image_graph_for(&kind, tag, |s| Sampling { grid, branches, ..s }).graph);
             let precisions = [Precision::Int8, Precision::Fp8].into_iter().filter(|_| is_new_model);
             let quantised = |precision| image_graph_for(&kind, tag, |s| Sampling { precision, ..s }).graph;
-            let tokens = Tokens::filler(tag.model.kind.profile().text_tokens);
+            let tokens = Tokens::filler(tag.model.kind.spec().profile.text_tokens);
             let text = is_new_model.then(|| text_graph(tag, tokens).graph);
             for graph in images.into_iter().chain(text).chain(precisions.map(quantised)) {
                 let is_alike = |card: GpuSpec| GpuSpec { multiprocessors: card.multiprocessors, ..kind.spec } == card;
@@ -163,7 +164,9 @@ fn a_rank_32_lora_on_every_layer_adds_one_launch_to_each_and_under_2_percent_of_
         [("flux-dev:bf16", ["net.0.proj", "net.2"], flux1), ("flux2-klein:bf16", ["linear_in", "linear_out"], klein)]
     {
         let tag = Tag::parse(name).unwrap();
-        let transformer = load::transformer(synthetic::shapes_only(tag, Part::Transformer), || unreachable!()).unwrap();
+        let transformer =
+            load::transformer(synthetic::shapes_only(tag, Part::Transformer), tag.model.kind, || unreachable!())
+                .unwrap();
         let (decoder, targets) =
             (load::vae(synthetic::shapes_only(tag, Part::Vae), Decoder::load).unwrap(), transformer.targets());
         let attention = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"];
@@ -191,7 +194,7 @@ fn a_rank_32_lora_on_every_layer_adds_one_launch_to_each_and_under_2_percent_of_
             (Adapter::new(Checkpoint::in_memory("lora".as_ref(), tensors)).unwrap(), Adapters::default());
         assert!(adapter.apply(1.0, name, &mut [(&targets, &mut adapters)]).unwrap().is_empty());
 
-        let sampling = Sampling::new(tag.model.kind.spec(), MEGAPIXEL, 4, 4.0);
+        let sampling = Sampling::new(tag.model.kind.spec(), MEGAPIXEL, &[1.0, 0.9, 0.8, 0.5, 0.0], 4.0);
         let [plain, adapted] = [Adapters::default(), adapters].map(|adapters| {
             ImageGraph::new(
                 Backend::Cuda(Dispatcher::new(GpuSpec::named("l40s"))),

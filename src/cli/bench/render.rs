@@ -117,6 +117,7 @@ pub fn render(args: BenchRenderArgs) -> Result<()> {
         return Err(Error::request(cause).and("Use --precision exact or int8"));
     }
     let engine = Engine::new(options.clone());
+    let request = engine.with_stand_ins(&request)?;
     if !args.synthetic {
         pull::download_for(&engine, &request, &engine.missing(&request)?.1)?;
     }
@@ -179,7 +180,7 @@ fn measure(engine: &Engine, request: &Request, synthetic: bool, is_first: bool) 
     let workload = Workload {
         encode_flop: text.graph.flop(text.encode),
         step_flop: graphs.cache.is_none().then(|| graphs.graph.flop(graphs.step)),
-        steps: plan.sampling.steps_run(),
+        steps: plan.sampling.steps,
         decode_flop: graphs.graph.flop(graphs.decode),
         peak: plan.peak().into(),
         streamed: plan.streamed().into(),

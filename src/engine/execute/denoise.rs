@@ -7,8 +7,8 @@ use super::{Executor, Reporter};
 use crate::base::RENDER_LOG;
 use crate::engine::plan::RenderPlan;
 use crate::engine::resolve::ResolvedRequest;
-use crate::flux::models::noise;
-use crate::flux::models::pipeline::{ImageGraph, Sampling};
+use crate::flux::models::pipeline::ImageGraph;
+use crate::flux::models::{Sampling, noise};
 use crate::flux::nn::transformer::StepCache;
 use crate::flux::nn::vae;
 use crate::graph::{Phase, Program, Segment};
@@ -44,7 +44,8 @@ impl<'a> Denoiser<'a> {
         if let Some(branches) = plan.sampling.branches {
             reporter.send(Progress::Guided { branches })?;
         }
-        guard.keeps_programs = executor.options.memory.expects_more() && devices.map.image.as_gpu().is_some();
+        guard.keeps_programs =
+            executor.options.memory.expects_more() && (devices.map.image.as_gpu().is_some() || plan.keeps_workspaces);
         Ok(Self { executor, devices, reporter, plan, window: 0, source, guard, request })
     }
 
@@ -61,13 +62,13 @@ impl<'a> Denoiser<'a> {
         let mut parameters = self.request.parameters.clone();
         parameters.seed = parameters.seed.wrapping_add(index.into());
 
-        let (steps, mut skipped) = (sampling.steps_run(), 0);
+        let (steps, mut skipped) = (sampling.steps, 0);
         reporter.stage(Stage::Denoise, steps, |advance| {
             let mut latent = noise::latent(sampling.spec.patch, parameters.seed, sampling.grid, image.latent.cols);
             if let Some(inpainting) = image.inpainting {
                 program.write(inpainting.noise, bytemuck::cast_slice(&latent))?;
             }
-            let level = sampling.sigmas()[0];
+            let level = sampling.sigmas[0];
             for (x, source) in latent.iter_mut().zip(source.iter().flatten()) {
                 *x = level * *x + (1.0 - level) * source;
             }
@@ -81,12 +82,15 @@ impl<'a> Denoiser<'a> {
                     program.write(image.times, &sampling.times(window).bytes())?;
                     program.run(image.prepare)?;
                 }
-                for input in image.schedule {
+                for input in &image.schedule {
                     program.copy(input.row(step), input.current)?;
                 }
-                match image.cache.as_ref().zip(sampling.step_cache) {
-                    Some((cache, limit)) => skipped += usize::from(run_or_skip(program, image.step, cache, limit)?),
-                    None => program.run(image.step)?,
+                program.run_phases(image.step, |phase| match phase {
+                    Phase::Control(index) => self.request.conditioning.controls(index, step),
+                    _ => phase == Phase::Opening,
+                })?;
+                if let Some((cache, threshold)) = image.cache.as_ref().zip(sampling.step_cache) {
+                    skipped += usize::from(finish_or_skip(program, image.step, cache, threshold)?);
                 }
                 if step + 1 < steps.min((window + 1) * sampling.window) {
                     program.prefetch(image.step)?;
@@ -113,7 +117,7 @@ impl<'a> Denoiser<'a> {
                 decode(program, image)
             }),
         })?;
-        Ok(Image::new(rgb, self.request.paste_back.clone(), parameters))
+        Ok(Image::new(self.request.canvas.crop(rgb), self.request.paste_back.clone(), parameters))
     }
 
     /// Returns the latent of the last image.
@@ -144,18 +148,14 @@ fn record_devices(parameters: &mut Parameters, DeviceMap { text, image }: &Devic
     }
 }
 
-/// Runs a step, and says whether it left out the blocks after the first.
-fn run_or_skip(program: &mut Program, step: Segment, cache: &StepCache, threshold: f32) -> Result<bool> {
-    program.run_phase(step, Phase::Opening)?;
+/// Runs the rest of a step that has opened, and says whether it left out the blocks after the first.
+fn finish_or_skip(program: &mut Program, step: Segment, cache: &StepCache, threshold: f32) -> Result<bool> {
     let total = |row: usize| -> Result<f64> {
         let of_prompt = |view: &View| Ok(program.read_values(view.row(row))?.into_iter().map(f64::from).sum::<f64>());
         cache.distances.iter().map(of_prompt).sum()
     };
     let skips = total(0)? < f64::from(threshold) * total(1)?;
-    if !skips {
-        program.run_phase(step, Phase::Optional)?;
-    }
-    program.run_phase(step, Phase::Closing)?;
+    program.run_phases(step, |phase| phase == Phase::Closing || phase == Phase::Optional && !skips)?;
     Ok(skips)
 }
 

@@ -4,6 +4,8 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
+use sha2::{Digest, Sha256};
+
 use crate::ByteSize;
 use crate::flux::models::Pixels;
 use crate::flux::nn::encoder::{Text, Tokens};
@@ -26,9 +28,12 @@ impl Key {
     pub fn of_text(text: &Text, adapters: &Arc<Adapters>) -> Self {
         let networks = text.encoders().into_iter().chain((!adapters.is_empty()).then(|| adapters.clone() as _));
         let words = |tokens: &Tokens| [&tokens.ids[..], &[tokens.real.start as u32, tokens.real.end as u32]].concat();
+        let pictures = text.redux.iter().flat_map(|redux| &redux.pictures);
+        let pictures =
+            pictures.flat_map(|(rgb, scale)| Sha256::digest(rgb).into_iter().map(u32::from).chain([scale.to_bits()]));
         Self {
             networks: networks.map(|network| Arc::downgrade(&network)).collect(),
-            input: text.inputs().flat_map(|input| &input.prompts).flat_map(words).collect(),
+            input: text.inputs().flat_map(|input| &input.prompts).flat_map(words).chain(pictures).collect(),
         }
     }
 

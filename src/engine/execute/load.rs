@@ -156,7 +156,7 @@ impl<'a, 'r> Loading<'a, 'r> {
             for (done, ((encoded, pixels), (picture, plan))) in (1..).zip(missing) {
                 load(device, plan, cache, &mut |_| Ok(()))?;
                 let mut program = Program::new(device, &picture.graph, plan, cache)?;
-                program.write(picture.pixels, &Encoder::input(&pixels.rgb))?;
+                program.write(picture.pixels, &Encoder::input(&pixels.rgb, &pixels.holes))?;
                 program.run(picture.encode)?;
                 let tokens = encoder.tokens(&program.read_values(picture.latent)?, pixels.grid);
                 *cache = program.unload();
@@ -180,8 +180,8 @@ impl<'a, 'r> Loading<'a, 'r> {
             for (condition, view) in self.request.conditioning.0.iter().zip(&image.inputs) {
                 let bytes = match condition {
                     Condition::Text(_) => continue,
-                    Condition::Mask(mask) => bytemuck::cast_slice(mask),
-                    Condition::Reference(_) | Condition::Source(_) => &pictures.next().expect("each is encoded")[0][..],
+                    Condition::Mask(mask) | Condition::Holes(mask) => bytemuck::cast_slice(mask),
+                    _ => &pictures.next().expect("each is encoded")[0][..],
                 };
                 view.map_or(Ok(()), |view| program.write(view, bytes))?;
                 source =
@@ -189,6 +189,15 @@ impl<'a, 'r> Loading<'a, 'r> {
             }
             program.write(image.times, &plan.sampling.times(0).bytes())?;
             program.run_reporting(image.prepare, |_| advance(0))?;
+            if let Some(segment) = image.references {
+                let digests = Vec::from_iter(self.request.conditioning.references().map(|pixels| pixels.digest));
+                if std::mem::take(&mut network.references) == digests {
+                    log::info!(target: RENDER_LOG, "reusing the references' keys and values: the pictures have not changed");
+                } else {
+                    network.program().run_reporting(segment, |_| advance(0))?;
+                }
+                network.references = digests;
+            }
             device.synchronize().map(|()| source)
         })
     }

@@ -17,6 +17,8 @@ pub struct ResidentNetwork {
     /// The weights. The cache is empty while the program has them.
     cache: WeightCache,
     program: Option<Program>,
+    /// The digests of the references whose keys and values the program holds.
+    pub references: Vec<[u8; 32]>,
 }
 
 impl ResidentNetwork {
@@ -31,7 +33,7 @@ impl ResidentNetwork {
     /// Frees the program, whose graphs hold the addresses of the weights, so that these may change.
     pub fn unload(&mut self) -> &mut WeightCache {
         if let Some(program) = self.program.take() {
-            self.cache = program.unload();
+            (self.cache, self.references) = (program.unload(), vec![]);
         }
         &mut self.cache
     }

@@ -41,15 +41,19 @@ impl Planner<'_> {
             true => plan.peak() + encoding,
             false => plan.peak().max(plan.resident_allocation() + encoding),
         };
+        let keeps_keys =
+            |candidate: &Candidate| candidate.sampling.keeps_reference_keys == least.sampling.keeps_reference_keys;
         let is_free = |candidate: &Candidate| {
             need(candidate) <= limit
+                && keeps_keys(candidate)
                 && candidate.sampling.branches == least.sampling.branches
                 && !candidate.plan.streams(candidate.image.prepare)
                 && !candidate.plan.streams(candidate.image.step)
         };
         let all = with(&optional);
         // But quantising weights at each use would spend much of what 8 bits gain.
-        if is_free(&all) || self.sampling.precision != Precision::Exact && all.plan.peak() <= limit {
+        if is_free(&all) || self.sampling.precision != Precision::Exact && all.plan.peak() <= limit && keeps_keys(&all)
+        {
             return all;
         }
         if !is_free(&least) {

@@ -1,7 +1,7 @@
 //! Chooses the fastest precision and attention that a card and a file allow. It goes by the cards' published MMA rates.
 
 use crate::engine::resolve::{ResolvedRequest, calibrated_format};
-use crate::flux::models::pipeline::Sampling;
+use crate::flux::models::Sampling;
 use crate::flux::nn::transformer::Transformer;
 use crate::tensor::cuda::{Dispatcher, KernelGroup};
 use crate::tensor::{Backend, DType};

@@ -4,8 +4,8 @@ use super::render_plan::PictureBytes;
 use super::{MemoryBudget, RenderPlan, fast};
 use crate::base::message::{Message, Setting, message};
 use crate::engine::resolve::ResolvedRequest;
-use crate::flux::models::Pixels;
-use crate::flux::models::pipeline::{ImageGraph, PictureGraph, Sampling, TextGraph};
+use crate::flux::models::pipeline::{ImageGraph, PictureGraph, TextGraph};
+use crate::flux::models::{Pixels, Sampling};
 use crate::flux::nn::{Grid, TOKEN_PIXELS};
 use crate::graph::{AtLoad, Placement, Plan};
 use crate::tensor::Backend;
@@ -85,7 +85,8 @@ impl<'a> Planner<'a> {
         let (converted_at_load, converted_at_use) = (chosen.at_load.len(), self.conversions(&chosen).len());
         let Candidate { sampling, image, plan: image_plan, .. } = chosen;
         let together = text_peak + picture_workspace + image_plan.peak();
-        let keeps_workspaces = self.options.expects_more() && self.budget.vram.is_some() && together <= limit;
+        let is_worth_keeping = self.budget.vram.is_some() || sampling.keeps_reference_keys;
+        let keeps_workspaces = self.options.expects_more() && is_worth_keeping && together <= limit;
         let encodes = !(self.budget.is_encoded && self.budget.has_latents);
 
         let mut plan = RenderPlan {
@@ -115,6 +116,14 @@ impl<'a> Planner<'a> {
         plan.preloaded = groups;
         plan.preloaded_bytes = if keeps_workspaces { plan.image_plan.peak() } else { beside.map_or(0, |_| bytes) };
         plan.decisions.extend(fast::describe(&self.backends.image, self.request, plan.sampling));
+        if self.sampling.keeps_reference_keys {
+            plan.decisions.push(match sampling.keeps_reference_keys {
+                true => "the references' keys and values are computed once, for all steps".into(),
+                false => {
+                    format!("the references' keys and values are computed in every step: {}", self.budget.vram_source)
+                }
+            });
+        }
         if self.budget.is_encoded {
             plan.decisions.push("the text encoder is skipped: the prompt is cached".into());
         }
@@ -170,8 +179,12 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns a candidate, with guidance in two passes if only that fits, or if it frees so much that less is copied.
+    /// If the references' keys and values do not fit, each step computes them again.
     pub(super) fn fit(self, sampling: Sampling, at_load: &AtLoad, limit: usize) -> Candidate {
         let batched = self.candidate(sampling, at_load, limit);
+        if sampling.keeps_reference_keys && batched.plan.peak() > limit {
+            return self.candidate(Sampling { keeps_reference_keys: false, ..sampling }, at_load, limit);
+        }
         if sampling.branches.is_none() || batched.plan.peak() <= limit && batched.streamed() == 0 {
             return batched;
         }
@@ -203,11 +216,12 @@ impl<'a> Planner<'a> {
         // In 8 bits the VRAM is better spent on weights that are quantised once.
         let is_quantising = self.sampling.precision != Precision::Exact && self.may_convert();
         let is_too_costly = is_quantising && !self.options.eager && !self.conversions(&best).is_empty();
-        (fits && is_whole && !is_too_costly).then_some(best)
+        let keeps_keys = best.sampling.keeps_reference_keys == self.sampling.keeps_reference_keys;
+        (fits && is_whole && keeps_keys && !is_too_costly).then_some(best)
     }
 
     fn refusal(self, plan: &RenderPlan, limit: usize) -> Error {
-        let (name, [width, height]) = (&self.request.parameters.model, self.sampling.grid.pixels());
+        let (name, [width, height]) = (&self.request.parameters.model, self.request.canvas.size);
         let (needs, card) = (ByteSize::from(plan.peak()), &self.budget.vram_source);
         let (what, fix): (_, Message) = if PictureBytes::of(&plan.pictures).workspace > limit {
             ("to encode its pictures", message!("Use smaller ones, or a smaller canvas for {}", Setting::IMAGE))

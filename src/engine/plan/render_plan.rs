@@ -1,7 +1,8 @@
 //! The graphs of a render, each with its memory plan, and the peaks that follow from them.
 
 use crate::Error;
-use crate::flux::models::pipeline::{ImageGraph, PictureGraph, Sampling, TextGraph};
+use crate::flux::models::Sampling;
+use crate::flux::models::pipeline::{ImageGraph, PictureGraph, TextGraph};
 use crate::graph::{Graph, Placement, Plan};
 use crate::tensor::op::Op;
 

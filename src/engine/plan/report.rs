@@ -37,6 +37,8 @@ pub struct PlanReport {
     pub precision: Precision,
     pub attention: AttentionPath,
     pub flop_per_step: u64,
+    /// The FLOP that are spent once for a request or a window of steps, and not in each step.
+    pub flop_once: u64,
     pub launches_per_step: usize,
     pub expansions_per_step: usize,
     pub decisions: Vec<String>,
@@ -130,6 +132,7 @@ impl PlanReport {
             precision: sampling.precision,
             attention: if sampling.has_int8_attention { AttentionPath::Int8 } else { dispatcher.paths.attention },
             flop_per_step: image.graph.flop(image.step),
+            flop_once: [image.prepare].into_iter().chain(image.references).map(|once| image.graph.flop(once)).sum(),
             launches_per_step: count(""),
             expansions_per_step: count("expand_"),
             decisions: plan.decisions.clone(),

@@ -11,7 +11,7 @@ use crate::flux::nn::lora::Targets;
 use crate::flux::nn::lora::peft::PEFT_CONFIG;
 use crate::graph::adapters::Adapters;
 use crate::io::{Sources, Stamp};
-use crate::{Error, Lora, Request, Result};
+use crate::{Error, Lora, Result};
 
 /// A request's adapters, bound to its model.
 #[derive(Clone, Default)]
@@ -24,9 +24,14 @@ pub struct LoadedAdapters {
 }
 
 impl LoadedAdapters {
-    /// Loads the request's adapters for the model called `name`, and adds their files to the model's inputs.
-    pub fn get(model_cache: &ModelCache, request: &Request, model: &mut Networks, name: &str) -> Result<Self> {
-        let Request { loras, partial_lora, .. } = request;
+    /// Loads adapters for the model called `name`, and adds their files to the model's inputs.
+    pub fn get(
+        model_cache: &ModelCache,
+        loras: &[Lora],
+        partial_lora: bool,
+        model: &mut Networks,
+        name: &str,
+    ) -> Result<Self> {
         if loras.is_empty() {
             return Ok(Self { image: model.transformer.unadapted.clone(), ..Self::default() });
         }
@@ -37,21 +42,27 @@ impl LoadedAdapters {
         let files = Vec::from_iter(paths.flat_map(|path| Stamp::all_behind(&path)));
         let fingerprint = Fingerprint { part: None, name: format!("{loras:?} {partial_lora} on {addresses:?}"), files };
         let targets = || [model.transformer.targets(), model.text.targets()];
-        let open = |sources: &mut _| Ok((Self::new(request, &targets(), name, sources)?, networks));
+        let open = |sources: &mut _| Ok((Self::new(loras, partial_lora, &targets(), name, sources)?, networks));
         Ok(model_cache.get(fingerprint, &mut model.inputs, open)?.0)
     }
 
-    fn new(request: &Request, targets: &[Targets; 2], name: &str, sources: &mut Sources) -> Result<Self> {
+    fn new(
+        loras: &[Lora],
+        partial_lora: bool,
+        targets: &[Targets; 2],
+        name: &str,
+        sources: &mut Sources,
+    ) -> Result<Self> {
         let (mut notes, mut warnings) = (Vec::new(), Vec::new());
         let (mut image, mut text) = (Adapters::default(), Adapters::default());
-        for Lora { path, scale } in &request.loras {
+        for Lora { path, scale, .. } in loras {
             let adapter = Adapter::open(path)?;
             adapter.add_to(sources);
             let left_out = adapter.apply(*scale, name, &mut [(&targets[0], &mut image), (&targets[1], &mut text)])?;
             let (count, all) = (left_out.len(), adapter.tensors());
             if let Some(first) = left_out.first() {
                 let cause = format!("{name} has no place for {count} of its {all} tensors, such as {first}");
-                if !request.partial_lora {
+                if !partial_lora {
                     let fix = "Use it on the model that it was trained for";
                     let fix = message!("{fix}, or set {} to apply the rest", Setting::PARTIAL_LORA);
                     return Err(Error::file(path, cause).and(fix).by_caller());

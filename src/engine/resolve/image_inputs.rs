@@ -1,21 +1,22 @@
-//! The pictures of a request: which a model takes, and what is made of them.
+//! The pictures of a request: which a model takes, and the size that they imply.
 
-use std::sync::Arc;
-
+use super::{ModelFiles, controls};
 use crate::base::message::{Setting, message};
 use crate::flux::models::edit::{self, LARGEST_REFERENCE_ASPECT, SMALLEST_REFERENCE_SIDE};
-use crate::flux::models::inpaint::{Framing, MaskedEdit};
-use crate::flux::models::{Condition, Kind, Pixels};
-use crate::flux::nn::{Grid, TOKEN_PIXELS};
-use crate::io::picture::Window;
-use crate::{Error, Picture, Request, Result};
+use crate::flux::models::{InputChannels, Kind};
+use crate::flux::nn::TOKEN_PIXELS;
+use crate::{Error, Margins, Picture, ReferenceSize, Request, Result};
 
 pub const DEFAULT_STRENGTH: f64 = 0.75;
 const UNIT: u32 = TOKEN_PIXELS as u32;
+/// A larger picture is rendered at the model's usual area, unless a size is given.
+const MAX_FOLLOWED_PIXELS: u64 = 1_800_000;
 
 /// What each picture is for, within the model's rules.
 #[derive(Clone, Copy)]
 pub struct ImageInputs<'a> {
+    pub request: &'a Request,
+    pub kind: Kind,
     /// The picture to start from, and the strength.
     pub source: Option<(&'a Picture, f64)>,
     pub mask: Option<&'a Picture>,
@@ -23,17 +24,26 @@ pub struct ImageInputs<'a> {
 }
 
 impl<'a> ImageInputs<'a> {
-    pub fn new(request: &'a Request, kind: Kind) -> Result<Self> {
+    pub fn new(request: &'a Request, model_files: &ModelFiles) -> Result<Self> {
+        let kind = model_files.model.kind;
+        check_fill(request, kind)?;
+        controls::check(request, model_files)?;
         let Request { images, references, mask, strength, .. } = request;
         let (profile, image, reference) = (kind.profile(), Setting::IMAGE, Setting::REFERENCE);
         let control = mask.as_ref().map(|_| Setting::MASK).or(strength.map(|_| Setting::STRENGTH));
         let refusal = match (&images[..], &references[..], control) {
             (_, [_, ..], _) if profile.max_references == 0 => {
-                let fix = message!("Use {} to start from a picture, or a FLUX.2 model to edit one", image);
-                message!("{kind} takes no {}. {}", reference, fix)
+                let fix =
+                    message!("Use {} to start from a picture, or flux-kontext or a FLUX.2 model to edit one", image);
+                let hint = if kind == Kind::Dev1 {
+                    message!(". If the file is Kontext, give {} kontext", Setting::KIND)
+                } else {
+                    "".into()
+                };
+                message!("{kind} takes no {}. {}{}", reference, fix, hint)
             }
             (_, _, Some(control)) if !profile.source_image => {
-                let fix = "Say in the prompt what to change, or use Klein or FLUX.1";
+                let fix = "Say in the prompt what to change, or use flux-fill, Klein or FLUX.1 dev";
                 message!("{kind} takes no {}: it reads each {} as a reference. {fix}", control, image)
             }
             ([_, ..], [_, ..], _) if profile.source_image => {
@@ -58,18 +68,19 @@ impl<'a> ImageInputs<'a> {
             }
             ([], _, Some(control)) => message!("{} needs a picture to repaint. Give one with {}", control, image),
             ([source], _, _) if profile.source_image => {
-                let source = Some((source, strength.unwrap_or(DEFAULT_STRENGTH)));
-                return Self { source, mask: mask.as_ref(), references: &[] }.checked(kind);
+                let usual = if profile.input_channels == Some(InputChannels::Fill) { 1.0 } else { DEFAULT_STRENGTH };
+                let source = Some((source, strength.unwrap_or(usual)));
+                return Self { request, kind, source, mask: mask.as_ref(), references: &[] }.checked();
             }
             ([], references, _) | (references, _, _) => {
-                return Self { source: None, mask: None, references }.checked(kind);
+                return Self { request, kind, source: None, mask: None, references }.checked();
             }
         };
         Err(Error::request(refusal))
     }
 
-    fn checked(self, kind: Kind) -> Result<Self> {
-        let (count, most) = (self.references.len(), kind.profile().max_references);
+    fn checked(self) -> Result<Self> {
+        let (kind, count, most) = (self.kind, self.references.len(), self.kind.profile().max_references);
         if count > most {
             return Err(Error::request(format_args!(
                 "{kind} takes at most {most} references, not {count}. Leave some out, or join them in one picture"
@@ -83,6 +94,12 @@ impl<'a> ImageInputs<'a> {
                     "is {width}x{height}, but a reference needs sides of at least {SMALLEST_REFERENCE_SIDE}, and at most \
                      {LARGEST_REFERENCE_ASPECT} to 1. Enlarge or crop it"
                 )));
+            }
+            if self.request.reference_size == ReferenceSize::Native
+                && reference.pixel_count() > kind.profile().max_pixels
+            {
+                let cause = message!("is {width}x{height}, which is too large for {} native", Setting::REFERENCE_SIZE);
+                return Err(reference.error(cause).and("Leave that out, or scale the picture down"));
             }
         }
         if let Some((_, strength)) = self.source.filter(|(_, strength)| !(0.0..=1.0).contains(strength)) {
@@ -100,66 +117,61 @@ impl<'a> ImageInputs<'a> {
         Ok(self)
     }
 
-    /// Returns the first picture's own size, or if that is over `limit` its shape at the `usual` area. A side that is
-    /// given decides the other.
-    pub fn canvas(self, given: [Option<u32>; 2], usual: u64, limit: u64) -> Option<[u32; 2]> {
-        let size @ [width, height] = self.source.map(|(source, _)| source).or(self.references.first())?.size();
+    /// Returns the size of the picture that the image follows, if there is one.
+    fn followed(self) -> Option<[u32; 2]> {
+        let source = self.source.map(|(source, _)| self.request.outpaint.unwrap_or_default().around(source.size()));
+        let control = self.request.controls.first().map(|control| &control.picture);
+        source.or(self.references.first().or(control).map(Picture::size))
+    }
+
+    /// Returns the size that a reference is stretched to, if the model does that.
+    pub fn stretched(self, reference: &Picture) -> Option<[u32; 2]> {
+        let profile = self.kind.profile();
+        let is_stretched = profile.stretches_references && self.request.reference_size == ReferenceSize::Auto;
+        is_stretched.then(|| edit::nearest_shape(reference.size(), profile.recommended_sizes))
+    }
+
+    /// Returns the first picture's size as the model reads it, or if that is large its shape at the `usual` area. A side
+    /// that is given decides the other.
+    pub fn canvas(self, given: [Option<u32>; 2], usual: u64) -> Option<[u32; 2]> {
+        let size @ [width, height] = self.followed()?;
         let follow = |side: u32, from: u32, to: u32| {
             (f64::from(side) * f64::from(to) / f64::from(from) / f64::from(UNIT)).round() as u32
         };
-        let tokens = match given {
-            [Some(_), Some(_)] => return None,
-            [Some(side), None] => [side / UNIT, follow(side, width, height)],
-            [None, Some(side)] => [follow(side, height, width), side / UNIT],
-            _ if u64::from(width) * u64::from(height) <= limit => size.map(|side| side / UNIT),
+        let tokens = match (given, self.references.first().and_then(|first| self.stretched(first))) {
+            ([Some(_), Some(_)], _) => return None,
+            ([Some(side), None], _) => [side / UNIT, follow(side, width, height)],
+            ([None, Some(side)], _) => [follow(side, height, width), side / UNIT],
+            (_, Some(stretched)) => return Some(stretched),
+            _ if u64::from(width) * u64::from(height) <= MAX_FOLLOWED_PIXELS => size.map(|side| side / UNIT),
             _ => edit::within_area(size, usual).map(|side| side / UNIT),
         };
         Some(tokens.map(|tokens| tokens.max(1).saturating_mul(UNIT)))
     }
+}
 
-    /// Decodes the pictures for a canvas of `grid`, unless a mask calls for another. `side` is the model's usual one.
-    pub fn decode(self, request: &Request, kind: Kind, grid: Grid, side: u32, channels: usize) -> Result<Decoded> {
-        let (profile, canvas) = (kind.profile(), grid.pixels().map(|side| side as u32));
-        let cover = |source: &Picture| Window::centred(source.size(), covering(source.size(), canvas), canvas);
-        if let Some(((source, _), mask)) = self.source.zip(self.mask) {
-            let keeps_size = request.paste_back && request.width.or(request.height).is_none();
-            let framing = if keeps_size { Framing::Picture(side) } else { Framing::Canvas(cover(source), grid) };
-            let inpainting =
-                MaskedEdit { source: source.clone(), mask: mask.clone(), marks: request.mask_marks, framing };
-            let layers = inpainting.layers()?;
-            let source = Condition::Source(Pixels::new(layers.canvas(), layers.region.canvas));
-            return Ok(Decoded {
-                canvas: layers.region.canvas,
-                conditions: vec![source, Condition::Mask(layers.latent_mask(kind.spec().patch, channels))],
-                paste_back: request.paste_back.then(|| Arc::new(inpainting)),
-            });
+/// Refuses Fill without an area to paint, and margins for any other model.
+fn check_fill(request: &Request, kind: Kind) -> Result<()> {
+    let (image, mask, outpaint) = (Setting::IMAGE, Setting::MASK, Setting::OUTPAINT);
+    let is_fill = kind.profile().input_channels == Some(InputChannels::Fill);
+    let refusal = match request.outpaint.map(<[u32; 4]>::from) {
+        Some(_) if !is_fill => message!("{kind} takes no {}. Use flux-fill", outpaint),
+        Some(sides) if !(1..=Margins::MAX).contains(&sides.into_iter().max().unwrap_or(0)) => {
+            let most = Margins::MAX;
+            message!("{} {sides:?} is out of range. Use 0 to {most} on each side, and not 0 on all", outpaint)
         }
-        let cap = profile.max_reference_pixels[usize::from(self.references.len() > 1)];
-        let reference = |picture: &Picture| {
-            let scaled = edit::within_area(picture.size(), cap);
-            let grid = edit::grid_within(scaled);
-            Pixels::read(picture, Window::centred(picture.size(), scaled, grid.pixels().map(|side| side as u32)), grid)
-        };
-        let source = self.source.map(|(source, _)| Pixels::read(source, cover(source), grid).map(Condition::Source));
-        let references = self.references.iter().map(|picture| reference(picture).map(Condition::Reference));
-        let conditions = source.into_iter().chain(references).collect::<Result<_>>()?;
-        Ok(Decoded { canvas: grid, conditions, paste_back: None })
-    }
-}
-
-/// Returns the least size of a picture's shape that covers the canvas. An excess of less than a token is only cropped.
-fn covering(size: [u32; 2], canvas: [u32; 2]) -> [u32; 2] {
-    if (0..2).all(|axis| (canvas[axis]..canvas[axis] + UNIT).contains(&size[axis])) {
-        return size;
-    }
-    let scale = (0..2).map(|axis| f64::from(canvas[axis]) / f64::from(size[axis])).fold(0.0, f64::max);
-    [0, 1].map(|axis| ((f64::from(size[axis]) * scale).round() as u32).max(canvas[axis]))
-}
-
-pub struct Decoded {
-    /// The size that is rendered.
-    pub canvas: Grid,
-    pub conditions: Vec<Condition>,
-    /// What the canvas is pasted into, unless it is the result itself.
-    pub paste_back: Option<Arc<MaskedEdit>>,
+        _ if is_fill && request.images.is_empty() => {
+            message!(
+                "{kind} needs a picture. Give one with {}, and the area to paint with {} or {}",
+                image,
+                mask,
+                outpaint
+            )
+        }
+        None if is_fill && request.mask.is_none() => {
+            message!("{kind} needs the area to paint. Give it with {} or {}", mask, outpaint)
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::request(refusal))
 }

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::lookalikes::is_named_like_base;
-use super::model_files::Location;
+use super::location::Location;
+use super::lookalikes::likeliest_kind;
 use super::networks::{Networks, load_transformer};
 use super::{ModelCache, ModelFiles, Source};
 use crate::flux::models::adapter::Adapter;
 use crate::flux::models::identify::{self, Identity};
 use crate::flux::models::{Kind, Part, load};
 use crate::flux::nn::Pretrained;
+use crate::flux::nn::encoder::{ReduxProjector, Siglip};
 use crate::flux::nn::vae::Decoder;
 use crate::io::{Checkpoint, Sources};
 use crate::store::Store;
@@ -74,7 +75,7 @@ pub fn file(store: Store, path: &Path, request: &Request) -> Result<Inspection> 
         Part::Transformer => load_part(&model_files()?, part, stored),
         _ => load_alone(part, stored),
     };
-    let inspection = Inspection::new(Pretrained::new(file, part)?, part, is_named_like_base(path), load);
+    let inspection = Inspection::new(Pretrained::new(file, part)?, part, None, load);
     Ok(Inspection { bundled: bundled.into_iter().filter(|&other| other != part).collect(), ..inspection })
 }
 
@@ -88,7 +89,7 @@ pub fn parts(store: Store, model_files: &ModelFiles) -> Vec<PartReport> {
     let shown = |path: PathBuf| path.to_string_lossy().into_owned();
     let report = |(&part, location): (&Part, &Location)| {
         let files = match location {
-            Location::Published(component) => Vec::from_iter(component.files.iter().map(|file| FileReport {
+            Location::Published(component, _) => Vec::from_iter(component.files.iter().map(|file| FileReport {
                 path: shown(store.find(file).unwrap_or_else(|| store.target(file))),
                 present: store.find(file).is_some(),
                 repo: Some(&file.repo),
@@ -100,17 +101,18 @@ pub fn parts(store: Store, model_files: &ModelFiles) -> Vec<PartReport> {
             }
             Location::Demo | Location::Synthetic(_) | Location::ShapesOnly(_) => vec![],
         };
-        let is_base = model_files.model.kind == Kind::KleinBase;
-        let opened = (part.is_network() && files.iter().all(|file| file.present)).then(|| model_files.network(part));
+        let kind = Some(model_files.model.kind);
+        let opened =
+            (part.is_network() && files.iter().all(|file| file.present)).then(|| model_files.network(part, location));
         let damage = || match location {
-            Location::Published(component) if store.locate(component).is_none() => {
+            Location::Published(component, _) if store.locate(component).is_none() => {
                 component.files.iter().find_map(|file| store.damage(file))
             }
             _ => None,
         };
         let problem = opened.as_ref().and_then(|opened| opened.as_ref().err().cloned()).or_else(damage);
         let problem = problem.map(|error| error.to_string());
-        let inspect = |stored| Inspection::new(stored, part, is_base, |stored| load_part(model_files, part, stored));
+        let inspect = |stored| Inspection::new(stored, part, kind, |stored| load_part(model_files, part, stored));
         let checkpoint = opened.and_then(Result::ok).map(inspect);
         PartReport { part, files, checkpoint, problem }
     };
@@ -123,13 +125,21 @@ impl Inspection {
         let models = adapter.as_ref().ok().and_then(Adapter::trained_for).map(|models| format!(" for {models}"));
         // A tokenizer has no wrapper, so every tensor is counted.
         let inspection =
-            Self::new(Pretrained::new(file, Part::Tokenizer)?, Part::Tokenizer, false, |_| adapter.map(drop));
+            Self::new(Pretrained::new(file, Part::Tokenizer)?, Part::Tokenizer, None, |_| adapter.map(drop));
         Ok(Self { identity: format!("{}{}", Identity::Adapter, models.unwrap_or_default()), ..inspection })
     }
 
-    fn new(mut stored: Pretrained, part: Part, is_base: bool, load: impl FnOnce(Pretrained) -> Result<()>) -> Self {
+    /// `kind` is what a transformer is run as, if that has been settled.
+    fn new(
+        mut stored: Pretrained,
+        part: Part,
+        kind: Option<Kind>,
+        load: impl FnOnce(Pretrained) -> Result<()>,
+    ) -> Self {
         let identity = match Identity::of(&mut stored.file, part) {
-            Identity::Transformer(Kind::Klein) if is_base => Identity::Transformer(Kind::KleinBase),
+            Identity::Transformer(tensors) => {
+                Identity::Transformer(kind.unwrap_or_else(|| likeliest_kind(tensors, &stored.file)))
+            }
             identity => identity,
         };
         let formats = stored.file.parameters();
@@ -160,6 +170,9 @@ fn load_part(model_files: &ModelFiles, part: Part, stored: Pretrained) -> Result
 fn load_alone(part: Part, stored: Pretrained) -> Result<()> {
     match part {
         Part::TextEncoder | Part::T5 | Part::Clip => load::text_encoder(stored, part).map(drop),
+        Part::ControlNet => load::controlnet(stored).map(drop),
+        Part::Redux => ReduxProjector::load(stored).map(drop),
+        Part::ReduxEncoder => Siglip::load(stored).map(drop),
         _ => load::vae(stored, Decoder::load).map(drop),
     }
 }

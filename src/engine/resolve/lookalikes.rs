@@ -28,24 +28,42 @@ pub fn is_named_like_dev(path: &Path) -> bool {
 }
 
 /// Returns the nearest name that mentions a model, so that `kontext-tests/flux1-dev.gguf` is dev.
-fn own_name(path: &Path) -> String {
+pub fn own_name(path: &Path) -> String {
     let names = names(path);
-    let mentions_model = |name: &&String| ["flux", "klein", "kontext"].iter().any(|word| name.contains(word));
+    let mentions_model =
+        |name: &&String| ["flux", "klein", "kontext", "canny", "depth"].iter().any(|word| name.contains(word));
     names.iter().find(mentions_model).or(names.first()).cloned().unwrap_or_default()
 }
 
-/// Returns the name of the model, if it is one that was trained to read pictures in a way of its own.
-pub fn editing_model(kind: Kind, file: &Checkpoint, index: &PipelineIndex) -> Option<&'static str> {
+/// Returns Canny or Depth, if a text names only one of them.
+pub fn control_kind(text: &str) -> Option<Kind> {
+    match ["canny", "depth"].map(|word| text.contains(word)) {
+        [true, false] => Some(Kind::Canny),
+        [false, true] => Some(Kind::Depth),
+        _ => None,
+    }
+}
+
+/// Returns the kind that reads pictures in a way of its own and has these `tensors`, if the file's name, its metadata or
+/// its pipeline's class says that it is one.
+pub fn editing_kind(tensors: Kind, file: &Checkpoint, index: &PipelineIndex) -> Option<Kind> {
     let stated =
         ["modelspec.architecture", "general.name"].map(|key| file.metadata(key).and_then(|text| text.as_str()));
     let stated = stated.into_iter().chain([index.class.as_deref()]).flatten().map(str::to_lowercase);
-    let mut said = stated.chain([own_name(file.path())]);
+    let mut said = [own_name(file.path())].into_iter().chain(stated);
     let is_kv = |name: String| {
         name.contains("klein") && words(&name).any(|word| word.trim_end_matches("pipeline").ends_with("kv"))
     };
-    match kind {
-        Kind::Dev1 => said.any(|name| name.contains("kontext")).then_some("FLUX.1 Kontext"),
-        Kind::Klein | Kind::KleinBase => said.any(is_kv).then_some("Klein KV"),
-        Kind::Schnell | Kind::Dev2 => None,
+    match tensors {
+        Kind::Dev1 => said.any(|name| name.contains("kontext")).then_some(Kind::Kontext),
+        Kind::Canny => said.find_map(|name| control_kind(&name)),
+        Kind::Klein => said.any(is_kv).then_some(Kind::KleinKv),
+        _ => None,
     }
+}
+
+/// Returns the kind that a file most likely is, when nothing else is known.
+pub fn likeliest_kind(tensors: Kind, file: &Checkpoint) -> Kind {
+    let base = (tensors == Kind::Klein && is_named_like_base(file.path())).then_some(Kind::KleinBase);
+    editing_kind(tensors, file, &PipelineIndex::default()).or(base).unwrap_or(tensors)
 }

@@ -1,24 +1,22 @@
-//! Decides what kind of model a request names, and where each of its parts comes from. It reads no more than the
-//! transformer's header, so it can run before anything is downloaded.
+//! Decides where each part of a request's model comes from. It reads only headers, so it can run before any download.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::Source;
-use super::lookalikes::{editing_model, is_named_like_base, is_named_like_dev};
+use super::location::{Location, existing};
 use super::model_cache::Fingerprint;
-use crate::base::message::{Message, message};
+use super::recognise::Recognised;
+use super::{Source, add_ons};
+use crate::base::message::Message;
 use crate::flux::models::catalogue::{Component, File, Model, Tag};
-use crate::flux::models::identify::{self, Identity};
 use crate::flux::models::index::PipelineIndex;
-use crate::flux::models::load::TransformerInfo;
 use crate::flux::models::schedule::Schedule;
 use crate::flux::models::tokenizer::{Template, Tokenizer};
 use crate::flux::models::{Kind, Part, demo, synthetic};
 use crate::flux::nn::{Config, Pretrained};
 use crate::io::{Checkpoint, Stamp};
 use crate::store::{Store, Variants};
-use crate::{Error, ErrorKind, Request, Result};
+use crate::{Error, ErrorKind, Lora, Request, Result};
 
 pub struct ModelFiles<'a> {
     store: Store<'a>,
@@ -27,34 +25,21 @@ pub struct ModelFiles<'a> {
     tag: Tag,
     /// The model of the catalogue whose kind and defaults apply.
     pub model: &'static Model,
+    /// The kind that the transformer's tensors identify it as.
+    pub tensors: Kind,
+    /// The request's adapters, with their scales settled.
+    pub loras: Vec<Lora>,
     pub text_tokens: usize,
     pub schedule: Schedule,
     pub index: PipelineIndex,
     pub locations: BTreeMap<Part, Location>,
+    /// For each of the request's controls that a ControlNet reads, that ControlNet's name and where it is.
+    pub controlnets: Vec<Option<(String, Location)>>,
     /// If the transformer has no embedders: the checkpoint that supplies them, or why there is none.
     pub embedders: Option<Result<PathBuf>>,
     /// The files that are not those that the model's name implies, by the name of their part.
     pub replaced: Vec<(&'static str, PathBuf)>,
     pub warnings: Vec<Message>,
-}
-
-pub enum Location {
-    /// A file or folder that the user named, or that is part of what they named.
-    Path(PathBuf),
-    Published(&'static Component),
-    Demo,
-    Synthetic(Tag),
-    /// Only the tag's shapes, for a plan.
-    ShapesOnly(Tag),
-}
-
-/// What is known of the transformer.
-struct Recognised {
-    model: &'static Model,
-    lacks_embedders: bool,
-    index: PipelineIndex,
-    /// The other networks in its file.
-    bundled: Vec<(Part, PathBuf)>,
 }
 
 impl<'a> ModelFiles<'a> {
@@ -63,30 +48,22 @@ impl<'a> ModelFiles<'a> {
         for (part, path) in request.replacements() {
             given.insert(part, existing(path, &part.flag())?);
         }
-        let mut warnings = Vec::new();
         let transformer = given.get(&Part::Transformer).cloned().or(match &source {
             Source::Folder(folder) => Some(folder.join(Part::Transformer.folder())),
             Source::Transformer(path) => Some(path.clone()),
             _ => None,
         });
-        let of_catalogue = |model: &'static Model, index| Recognised {
-            model,
-            lacks_embedders: model.lacks_embedders && matches!(source, Source::Tag(_)),
-            index,
-            bundled: vec![],
-        };
-        let Recognised { model, lacks_embedders, index, bundled } = match (&transformer, &source) {
-            (Some(path), _) => recognise(path, &source, request, &mut warnings)?,
-            (None, Source::Tag(tag) | Source::Synthetic(tag)) => of_catalogue(tag.model, PipelineIndex::default()),
-            (None, _) => of_catalogue(Model::like(Kind::Klein, 0), demo::index()?),
-        };
+        let Recognised { model, tensors, lacks_embedders, index, bundled, loras, mut warnings } =
+            Recognised::new(transformer.as_deref(), &source, request)?;
 
         let tag = match source {
             Source::Tag(tag) | Source::Synthetic(tag) => tag,
             _ => cheapest_tag(model, &store),
         };
         let (mut locations, mut replaced) = (BTreeMap::new(), Vec::new());
-        for (part, published) in store.components(tag, &Variants::of(request))? {
+        for (part, published) in
+            store.components(tag, &Variants::of(request))?.into_iter().filter(|it| !it.0.is_add_on())
+        {
             let is_chosen = Variants::of(request).chooses(part) && !tag.variants().is_empty();
             let inside = bundled.iter().find(|(inside, _)| *inside == part && !is_chosen).map(|(_, path)| path.clone());
             let own = transformer.clone().filter(|_| part == Part::Transformer);
@@ -96,13 +73,25 @@ impl<'a> ModelFiles<'a> {
                 (None, Source::Demo) => Location::Demo,
                 (None, Source::Synthetic(tag)) => Location::Synthetic(*tag),
                 (None, Source::Folder(folder)) if !is_chosen => Location::Path(folder.join(part.folder())),
-                (None, _) => Location::Published(published),
+                (None, _) => Location::Published(published, tag),
             };
             let is_variant = tag.variants().iter().any(|variant| std::ptr::eq(&variant.component, published));
-            if is_variant && matches!(location, Location::Published(_)) {
+            if is_variant && matches!(location, Location::Published(..)) {
                 replaced.push((part.name(), published.files[0].path.clone()));
             }
             locations.insert(part, location);
+        }
+        let controlnets = request.controls.iter().map(|control| add_ons::controlnet(control, tag, &source));
+        let controlnets = controlnets.collect::<Result<Vec<_>>>()?;
+        let unused_controlnet = add_ons::of_tag(tag, Part::ControlNet, &source).filter(|_| controlnets.is_empty());
+        locations.extend(unused_controlnet.map(|location| (Part::ControlNet, location)));
+        let parts = [Part::Redux, Part::ReduxEncoder];
+        let [projector, encoder] = parts.map(|part| given.remove(&part));
+        if !request.redux.is_empty() || tag.component(Part::Redux).is_some() {
+            replaced.extend(
+                parts.iter().zip([&projector, &encoder]).filter_map(|(part, path)| Some((part.name(), path.clone()?))),
+            );
+            locations.extend(add_ons::redux(projector, encoder, &source));
         }
         warnings.extend(given.keys().map(|part| format!("{} has no effect on {}", part.flag(), model.kind).into()));
 
@@ -116,42 +105,79 @@ impl<'a> ModelFiles<'a> {
         let stated =
             index.schedule(model.kind.spec().schedule.shift)?.filter(|schedule| !(is_borrowed && is_usual(schedule)));
         let schedule = stated.unwrap_or(model.kind.spec().schedule);
-        Ok(Self { store, source, tag, model, text_tokens, schedule, index, locations, embedders, replaced, warnings })
+        Ok(Self {
+            store,
+            source,
+            tag,
+            model,
+            tensors,
+            loras,
+            text_tokens,
+            schedule,
+            index,
+            locations,
+            controlnets,
+            embedders,
+            replaced,
+            warnings,
+        })
+    }
+
+    /// Returns the add-on that the model's tag stands for, and that a request must therefore have a picture for.
+    pub fn own_add_on(&self) -> Option<Part> {
+        self.tag.add_on()
+    }
+
+    /// Returns the tag to pull for a ControlNet or Redux that is needed and is not installed.
+    pub fn missing_add_on(&self) -> Option<Tag> {
+        self.all_locations().find_map(|location| match *location {
+            Location::Published(files, tag) if tag != self.tag && self.store.locate(files).is_none() => Some(tag),
+            _ => None,
+        })
+    }
+
+    fn all_locations(&self) -> impl Iterator<Item = &Location> {
+        self.locations.values().chain(self.controlnets.iter().flatten().map(|(_, location)| location))
     }
 
     /// Returns the published files that it needs and that are nowhere on this machine.
     pub fn missing(&self) -> Vec<&'static File> {
-        let files = self.locations.values().flat_map(|location| match location {
-            Location::Published(component) => &component.files[..],
+        let files = self.all_locations().flat_map(|location| match location {
+            Location::Published(component, _) => &component.files[..],
             _ => &[],
         });
-        files.filter(|file| self.store.find(file).is_none()).collect()
+        let mut missing = Vec::from_iter(files.filter(|file| self.store.find(file).is_none()));
+        missing.dedup();
+        missing
     }
 
     /// Whether a part is the one that the catalogue lists.
     pub fn is_published(&self, part: Part) -> bool {
-        matches!(self.locations.get(&part), Some(Location::Published(_)))
+        matches!(self.locations.get(&part), Some(Location::Published(..)))
     }
 
     /// Lets shapes stand in for networks that are not downloaded, and the longest prompt for any. Returns whether a
     /// network was missing.
     pub fn use_shapes_for_missing(&mut self) -> bool {
         let mut was_missing = false;
-        for (part, location) in &mut self.locations {
-            let is_missing = matches!(location, Location::Published(files) if self.store.locate(files).is_none());
-            was_missing |= is_missing && part.is_network();
-            if is_missing || !part.is_network() {
-                *location = Location::ShapesOnly(self.tag);
+        let controlnets = self.controlnets.iter_mut().flatten().map(|(_, location)| (&Part::ControlNet, location));
+        for (part, location) in self.locations.iter_mut().chain(controlnets) {
+            match *location {
+                _ if !part.is_network() => *location = Location::ShapesOnly(self.tag),
+                Location::Published(files, tag) if self.store.locate(files).is_none() => {
+                    (*location, was_missing) = (Location::ShapesOnly(tag), true);
+                }
+                _ => {}
             }
         }
         was_missing
     }
 
     /// Returns a fingerprint that is equal for two requests only if their `part` has the same content.
-    pub fn fingerprint(&self, part: Part) -> Result<Fingerprint> {
-        let (name, mut paths) = match &self.locations[&part] {
+    pub fn fingerprint(&self, part: Part, location: &Location) -> Result<Fingerprint> {
+        let (name, mut paths) = match location {
             Location::Path(path) => ("files".into(), vec![path.clone()]),
-            Location::Published(component) => ("files".into(), self.locate(part, component)?),
+            Location::Published(component, tag) => ("files".into(), self.locate(part, component, *tag)?),
             Location::Demo => (demo::NAME.into(), vec![]),
             Location::Synthetic(tag) => (format!("synthetic {tag}"), vec![]),
             Location::ShapesOnly(tag) => (format!("shapes of {tag}"), vec![]),
@@ -161,10 +187,12 @@ impl<'a> ModelFiles<'a> {
         Ok(Fingerprint { part: Some(part), name, files })
     }
 
-    pub fn network(&self, part: Part) -> Result<Pretrained> {
-        match &self.locations[&part] {
+    pub fn network(&self, part: Part, location: &Location) -> Result<Pretrained> {
+        match location {
             Location::Path(path) => Pretrained::new(Checkpoint::open(path)?, part),
-            Location::Published(files) => Pretrained::new(Checkpoint::open_shards(&self.locate(part, files)?)?, part),
+            Location::Published(files, tag) => {
+                Pretrained::new(Checkpoint::open_shards(&self.locate(part, files, *tag)?)?, part)
+            }
             Location::Demo => demo::network(part),
             Location::Synthetic(tag) => Ok(synthetic::network(*tag, part)),
             Location::ShapesOnly(tag) => Ok(synthetic::shapes_only(*tag, part)),
@@ -183,7 +211,7 @@ impl<'a> ModelFiles<'a> {
 
     pub fn is_installed(&self) -> bool {
         self.missing().is_empty()
-            && self.locations.values().all(|location| !matches!(location, Location::Path(path) if !path.exists()))
+            && self.all_locations().all(|location| !matches!(location, Location::Path(path) if !path.exists()))
     }
 
     /// Opens a tokenizer of at most `ids` tokens. A synthetic model has none, since its tokens do not affect its time.
@@ -191,15 +219,15 @@ impl<'a> ModelFiles<'a> {
         let open = |path: &Path| Tokenizer::open(path, template, ids, config).map(Some);
         match &self.locations[&template.part] {
             Location::Path(path) => open(path),
-            Location::Published(component) => open(&self.locate(template.part, component)?[0]),
+            Location::Published(component, tag) => open(&self.locate(template.part, component, *tag)?[0]),
             Location::Demo => demo::tokenizer(ids).map(Some),
             Location::Synthetic(_) | Location::ShapesOnly(_) => Ok(None),
         }
     }
 
-    fn locate(&self, part: Part, component: &Component) -> Result<Vec<PathBuf>> {
+    fn locate(&self, part: Part, component: &Component, tag: Tag) -> Result<Vec<PathBuf>> {
         let absent = |file: &File| {
-            let (name, tag, flag) = (self.source.name(), self.tag, part.flag());
+            let (name, flag) = (self.source.name(), part.flag());
             let variant = tag.variants().iter().find(|variant| std::ptr::eq(&variant.component, component));
             let encoder = if part == Part::T5 { "t5" } else { "qwen3" };
             let variant = variant.map(|variant| format!(" --{encoder}-variant {}", variant.name)).unwrap_or_default();
@@ -209,71 +237,6 @@ impl<'a> ModelFiles<'a> {
         };
         component.files.iter().map(|file| self.store.find(file).ok_or_else(|| absent(file))).collect()
     }
-}
-
-fn recognise(path: &Path, source: &Source, request: &Request, warnings: &mut Vec<Message>) -> Result<Recognised> {
-    let mut file = Checkpoint::open(path)?;
-    let bundled = Vec::from_iter(identify::bundled(&file).into_iter().map(|part| (part, path.to_owned())));
-    let TransformerInfo { kind, width, lacks_embedders } = TransformerInfo::of(&mut file)?;
-
-    // A transformer that is picked out of a pipeline's folder is still described by its index.
-    let own_folder = file.path().parent().filter(|folder| folder.ends_with(Part::Transformer.folder()));
-    let own_index = own_folder.map(|folder| PipelineIndex::of(&folder.with_file_name(""))).transpose()?;
-    let own_base = own_index.as_ref().and_then(|own| own.is_base);
-    let own_editing_model = editing_model(kind, &file, own_index.as_ref().unwrap_or(&PipelineIndex::default()));
-    if let Some(name) = own_editing_model.filter(|_| request.pictures().next().is_some()) {
-        let cause =
-            format!("is {name} by its name or its description, and fluxcore cannot yet give that model pictures");
-        let fix = "Edit with flux2-klein. If the file is another model, rename it";
-        return Err(file.error(cause).and(fix).by_caller());
-    }
-    let index = match source {
-        Source::Folder(folder) => PipelineIndex::of(folder)?,
-        Source::Demo => demo::index()?,
-        _ => own_index.unwrap_or_default(),
-    };
-    let seems_base = own_base.unwrap_or_else(|| is_named_like_base(file.path()));
-    let told = match source {
-        Source::Tag(tag) | Source::Synthetic(tag) => Some(tag.model),
-        Source::Demo => Some(Model::like(Kind::Klein, width)),
-        Source::Folder(_) | Source::Transformer(_) => None,
-    };
-    let settled = told.map(|model| model.kind == Kind::KleinBase).or(index.is_base);
-    let kind = if kind == Kind::Klein && settled.unwrap_or(seems_base) { Kind::KleinBase } else { kind };
-
-    let shown = file.path();
-    let [klein, base] = [Kind::Klein, Kind::KleinBase].map(|kind| &Model::like(kind, width).name);
-    match kind {
-        Kind::Klein | Kind::KleinBase if settled.or(own_base).is_none() => warnings.push(message!(
-            "{0} is taken for {kind}, since only its name can tell Klein from Klein Base. To settle it, give the model \
-             as `{klein} --transformer {0}` or `{base} --transformer {0}`",
-            shown
-        )),
-        Kind::Klein if seems_base => {
-            warnings.push(message!("{} seems to be Klein Base, but runs as distilled Klein. Name {base}", shown));
-        }
-        Kind::Schnell if told.is_none() && is_named_like_dev(shown) => warnings.push(message!(
-            "{} has no guidance embedder, so it runs as {kind}. A de-distilled dev needs true guidance, which FLUX.1 \
-             does not have here",
-            shown
-        )),
-        _ => {}
-    }
-    let model = match told {
-        Some(model) if model.kind == kind => model,
-        Some(model) if !matches!((model.kind, kind), (Kind::Schnell, Kind::Dev1) | (Kind::Dev1, Kind::Schnell)) => {
-            let refusal =
-                Identity::Transformer(kind).refusal(&file, Part::Transformer, Identity::Transformer(model.kind));
-            return Err(refusal.and(format_args!("Or give it as the model, in place of {}", source.name())));
-        }
-        Some(model) => {
-            let named = model.kind;
-            warnings.push(message!("{} is {kind}, not {named}, and runs with the defaults of {kind}", shown));
-            Model::like(kind, width)
-        }
-        None => Model::like(kind, width),
-    };
-    Ok(Recognised { model, lacks_embedders, index, bundled })
 }
 
 /// Returns the tier of `model` whose shared parts need the least download, and then the fewest tokens.
@@ -297,13 +260,4 @@ fn find_embedder_source(source: &Source, request: &Request, store: &Store) -> Re
          installed. Run `fluxcore pull flux-dev:q4`, or name a dev checkpoint with --embedders"
     );
     store.embedder_source().ok_or_else(|| Error::new(ErrorKind::InvalidFile, message))
-}
-
-fn existing(path: &Path, flag: &str) -> Result<PathBuf> {
-    match path.symlink_metadata() {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-            Err(Error::file(path, "no such file").and(format_args!("Check {flag}, or its variable")))
-        }
-        _ => Ok(path.to_owned()),
-    }
 }

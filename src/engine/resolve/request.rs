@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use super::adapters::LoadedAdapters;
 use super::calibration::{calibrated_format, check_calibration};
-use super::image_inputs::{Decoded, ImageInputs};
+use super::conditions::Decoded;
+use super::image_inputs::ImageInputs;
 use super::networks::Networks;
 use super::settings::{Settings, step_cache_warning};
-use super::{ModelCache, ModelFiles, Source};
+use super::{ModelCache, ModelFiles, Source, controls, sigmas};
 use crate::base::message::{Message, message};
 use crate::flux::models::adapter::Adapter;
 use crate::flux::models::catalogue::File;
 use crate::flux::models::inpaint::MaskedEdit;
-use crate::flux::models::pipeline::Sampling;
-use crate::flux::models::{Condition, Conditioning, Part, demo};
+use crate::flux::models::{Canvas, Condition, Conditioning, Part, Sampling, demo, schedule};
 use crate::{AttentionPath, Branches, ErrorKind, Parameters, Request, Result};
 
 /// A request that has passed every check that needs no device. Any executor can run it.
@@ -21,6 +21,7 @@ pub struct ResolvedRequest {
     pub model: Networks,
     pub adapters: LoadedAdapters,
     pub conditioning: Conditioning,
+    pub canvas: Canvas,
     /// What the canvas is pasted into, unless it is the result itself.
     pub paste_back: Option<Arc<MaskedEdit>>,
     pub sampling: Sampling,
@@ -46,20 +47,20 @@ impl ResolvedRequest {
         let prompts = Vec::from_iter(negative.into_iter().chain([&*request.prompt]));
         let mut model = Networks::open(model_cache, model_files, request, &prompts)?;
         let (kind, steps) = (model_files.model.kind, steps as usize);
-        let images = ImageInputs::new(request, kind)?;
+        let images = ImageInputs::new(request, model_files)?;
         let mut parameters = Parameters::new(request, model_files, settings, images);
         parameters.attention = (attention == AttentionPath::Int8).then_some(attention);
         let format = calibrated_format(&model.transformer, request.precision);
         check_calibration(request.precision, &parameters.model, format)?;
-        let adapters = LoadedAdapters::get(model_cache, request, &mut model, &parameters.model)?;
-        let Decoded { canvas: grid, conditions, paste_back } =
-            images.decode(request, kind, settings.grid(), settings.usual_side, model.transformer.latent_channels())?;
+        let adapters =
+            LoadedAdapters::get(model_cache, &model_files.loras, request.partial_lora, &mut model, &parameters.model)?;
+        let Decoded { canvas, mut conditions, controls, paste_back } =
+            images.decode(settings.canvas(), settings.usual_side, model.transformer.latent_channels())?;
         let nominal_size = [settings.width, settings.height];
         [parameters.width, parameters.height] = paste_back.as_ref().map_or(nominal_size, |edit| edit.size());
         parameters.dev_padding = model.dev_padding;
-        if !model_files.schedule.sigmas(steps, grid.tokens()).is_sorted_by(|high, low| high > low && *high <= 1.0) {
-            return Err(model_files.index.unusable_schedule());
-        }
+        let levels = sigmas::levels(request, model_files, steps, canvas.grid.tokens())?;
+        let levels = schedule::from_strength(&levels, images.source.map_or(1.0, |(_, strength)| strength));
 
         let mut warnings =
             [model_files.warnings.clone(), settings.warnings(request, model_files), adapters.warnings.clone()].concat();
@@ -76,23 +77,34 @@ impl ResolvedRequest {
         let replaced = model_files.replaced.iter().map(|(part, path)| format!("{part}: {}", path.display()));
         let notes = introduction.into_iter().chain(replaced).chain(adapters.notes.clone()).collect();
 
-        let prompts = model.text.sequence.prompts.iter().map(|tokens| Condition::Text(tokens.ids.len()));
-        let conditioning = Conditioning(prompts.chain(conditions).collect());
+        for (index, pixels) in controls.into_iter().enumerate() {
+            let applied = &mut parameters.controls[index];
+            conditions.push(match model.controlnets[index].as_ref().zip(applied.model.as_ref()) {
+                Some((network, name)) => {
+                    let input =
+                        controls::bind(&request.controls[index], network, name, levels.len() - 1, &mut warnings)?;
+                    applied.mode = input.mode;
+                    Condition::Control(pixels, input)
+                }
+                None => Condition::Channels(pixels),
+            });
+        }
+        let conditioning = Conditioning(model.text.lengths().map(Condition::Text).chain(conditions).collect());
         let sampling = Sampling {
-            schedule: model_files.schedule,
-            strength: images.source.map_or(1.0, |(_, strength)| strength),
             window: model_files.model.steps as usize,
             precision: request.precision,
             has_int8_attention: attention == AttentionPath::Int8,
             step_cache: request.step_cache,
             branches: is_guided.then_some(Branches::Batched),
-            ..Sampling::new(kind.spec(), grid, steps, guidance)
+            keeps_reference_keys: kind.spec().transformer.isolates_references && !images.references.is_empty(),
+            ..Sampling::new(kind.spec(), canvas.grid, &levels, guidance)
         };
-        warnings.extend(request.step_cache.and_then(|threshold| step_cache_warning(threshold, sampling.steps_run())));
+        warnings.extend(request.step_cache.and_then(|threshold| step_cache_warning(threshold, sampling.steps)));
         Ok(Self {
             model,
             adapters,
             conditioning,
+            canvas,
             paste_back,
             sampling,
             batch,
@@ -108,7 +120,7 @@ impl ResolvedRequest {
         let settings = Settings::new(request, model_files)?;
         model_files.embedders.clone().transpose()?;
         request.loras.iter().try_for_each(|lora| Adapter::open(&lora.path).map(drop))?;
-        let (kind, missing) = (model_files.model.kind, model_files.missing());
+        let missing = model_files.missing();
         if let Source::Tag(tag) = model_files.source
             && model_files.is_published(Part::Transformer)
         {
@@ -116,7 +128,8 @@ impl ResolvedRequest {
         }
         if !missing.is_empty() {
             // Damage and an empty mask show only in the pixels. Four channels cover each cell of a token.
-            ImageInputs::new(request, kind)?.decode(request, kind, settings.grid(), settings.usual_side, 4)?;
+            ImageInputs::new(request, model_files)?.decode(settings.canvas(), settings.usual_side, 4)?;
+            request.redux.iter().try_for_each(|redux| redux.picture.decode().map(drop))?;
         }
         Ok(missing)
     }
@@ -158,7 +171,9 @@ impl ResolvedRequest {
 
     /// Returns a key that is equal for jobs that need the same memory.
     pub fn footprint(&self) -> String {
-        let (Parameters { steps, loras, step_cache, .. }, grid) = (&self.parameters, self.sampling.grid);
-        format!("{} {grid:?} {steps} {} {loras:?} {}", self.weights(), step_cache.is_some(), self.conditioning.shape())
+        let (Parameters { kind, steps, loras, step_cache, .. }, grid) = (&self.parameters, self.sampling.grid);
+        let controlnets = Vec::from_iter(self.parameters.controls.iter().map(|control| &control.model));
+        let (weights, has_cache, shape) = (self.weights(), step_cache.is_some(), self.conditioning.shape());
+        format!("{weights} {kind:?} {controlnets:?} {grid:?} {steps} {has_cache} {loras:?} {shape}")
     }
 }

@@ -3,15 +3,15 @@
 use std::ops::RangeInclusive;
 
 use super::image_inputs::ImageInputs;
-use super::{ModelFiles, Source};
+use super::range::within;
+use super::{ModelFiles, Source, sigmas};
 use crate::base::message::{Message, Setting, message};
-use crate::flux::models::{Guidance, demo, edit};
-use crate::flux::nn::{Grid, TOKEN_PIXELS};
+use crate::flux::models::{Canvas, Guidance, InputChannels, Sampling, demo, edit};
 use crate::{Error, Lora, Request, Result};
 
 /// JPEG's limit, less the part that is not a whole token.
 pub const MAX_SIDE: u32 = 65_520;
-pub const STEPS: RangeInclusive<u32> = 1..=100;
+pub const STEPS: RangeInclusive<u32> = 1..=Sampling::MAX_STEPS as u32;
 pub const GUIDANCE: RangeInclusive<f32> = 0.0..=100.0;
 const BATCH: RangeInclusive<u32> = 1..=1000;
 /// The fewest steps worth a step cache. With fewer, each differs too much from the last to stand in for it.
@@ -35,7 +35,8 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(request: &Request, model_files: &ModelFiles) -> Result<Self> {
-        if request.prompt.trim().is_empty() {
+        let is_fill = model_files.model.kind.profile().input_channels == Some(InputChannels::Fill);
+        if request.prompt.trim().is_empty() && request.redux.is_empty() && !is_fill {
             return Err(Error::request("the prompt is empty. Say what to draw"));
         }
         check_prompt("the prompt".into(), &request.prompt)?;
@@ -46,14 +47,15 @@ impl Settings {
         check_loras(&request.loras)?;
         request.step_cache.map(check_step_cache).transpose()?;
         let usual = u64::from(default[0] * default[1]);
-        let followed = ImageInputs::new(request, model.kind)?.canvas(given, usual, profile.max_pixels);
+        let followed = ImageInputs::new(request, model_files)?.canvas(given, usual);
         let size @ [width, height] = [0, 1].map(|axis| given[axis].unwrap_or(followed.unwrap_or(default)[axis]));
         check_size(size, profile.max_pixels, followed.is_some())?;
         let guidance = within(Setting::GUIDANCE, request.guidance.unwrap_or(model.guidance), GUIDANCE)?;
+        let listed = Some(sigmas::given_times(request)?.len() as u32).filter(|&count| count > 0);
         Ok(Self {
             width,
             height,
-            steps: within(Setting::STEPS, request.steps.unwrap_or(model.steps), STEPS)?,
+            steps: within(Setting::STEPS, request.steps.or(listed).unwrap_or(model.steps), STEPS)?,
             guidance,
             // torch reads only 32 bits of a seed, so a longer one would just be harder to type.
             seed: request.seed.unwrap_or_else(|| fastrand::u32(..).into()),
@@ -68,7 +70,10 @@ impl Settings {
     pub fn warnings(&self, request: &Request, model_files: &ModelFiles) -> Vec<Message> {
         let Self { width, height, guidance, .. } = *self;
         let (kind, sizes, mut warnings) = (model_files.model.kind, recommended_sizes(model_files), Vec::new());
-        if !sizes.contains(&[width, height]) && !self.follows_picture {
+        if u64::from(width) * u64::from(height) > kind.profile().trained_pixels {
+            let limit = kind.profile().trained_pixels >> 20;
+            warnings.push(message!("{width}x{height} is past the {limit} megapixels that {kind} was trained for, so it may repeat things or lose their shape"));
+        } else if !sizes.contains(&[width, height]) && !self.follows_picture {
             let sizes = Vec::from_iter(sizes.iter().map(|[width, height]| format!("{width}x{height}"))).join(", ");
             let name = model_files.source.name();
             warnings
@@ -87,8 +92,8 @@ impl Settings {
         warnings
     }
 
-    pub fn grid(&self) -> Grid {
-        Grid { width: self.width as usize / TOKEN_PIXELS, height: self.height as usize / TOKEN_PIXELS }
+    pub fn canvas(&self) -> Canvas {
+        Canvas::around([self.width, self.height])
     }
 }
 
@@ -137,39 +142,27 @@ fn check_prompt(name: Message, prompt: &str) -> Result<()> {
 
 /// Refuses a size that the model cannot draw. The size that the error suggests passes this check.
 fn check_size(size @ [width, height]: [u32; 2], max_pixels: u64, follows_picture: bool) -> Result<()> {
-    const UNIT: u32 = TOKEN_PIXELS as u32;
-    let area = |[width, height]: [u32; 2]| u64::from(width) * u64::from(height);
-    let rounded = size.map(|side| (side.saturating_add(UNIT / 2) / UNIT * UNIT).clamp(UNIT, MAX_SIDE));
-    let nearest = edit::within_area(rounded, max_pixels).map(|side| (side / UNIT * UNIT).max(UNIT));
+    let clamped = size.map(|side| side.clamp(1, MAX_SIDE));
+    let nearest = edit::within_area(clamped, max_pixels);
     if nearest == size {
         return Ok(());
     }
-    let (settings, limit) = ([Setting::WIDTH, Setting::HEIGHT], max_pixels as f64 / 1e6);
-    let cause = match (0..2).find(|&axis| rounded[axis] != size[axis]).map(|axis| (settings[axis], size[axis])) {
-        Some((setting, side)) if side > MAX_SIDE && !follows_picture => {
-            message!("{} {side} is out of range, which ends at {MAX_SIDE}", setting)
-        }
-        Some((setting, side)) if side == 0 || side % UNIT > 0 => {
-            message!("{} {side} is not a positive multiple of {UNIT}", setting)
+    let (settings, limit) = ([Setting::WIDTH, Setting::HEIGHT], format!("{:.1} megapixels", max_pixels as f64 / 1e6));
+    let cause = match (0..2).find(|&axis| clamped[axis] != size[axis]).map(|axis| (settings[axis], size[axis])) {
+        Some((setting, side)) if side == 0 || !follows_picture => {
+            message!("{} {side} is out of range, which is 1 to {MAX_SIDE}", setting)
         }
         _ if follows_picture => {
-            message!("the picture's shape makes the canvas {width}x{height}, and the limit is {limit} megapixels")
+            message!("the picture's shape makes the canvas {width}x{height}, and the limit is {limit}")
         }
         _ => {
-            let (pixels, sides) = (area(size), message!("{} {width} and {} {height}", settings[0], settings[1]));
-            message!("{} make {pixels} pixels, and the limit is {limit} megapixels", sides)
+            let sides = message!("{} {width} and {} {height}", settings[0], settings[1]);
+            let pixels = u64::from(width) * u64::from(height);
+            message!("{} make {pixels} pixels, and the limit is {limit}", sides)
         }
     };
     let [wide, high] = nearest;
     Err(Error::request(cause).and(message!("Try {} {wide} {} {high}", settings[0], settings[1])))
-}
-
-fn within<T: PartialOrd + std::fmt::Display>(setting: Setting, value: T, range: RangeInclusive<T>) -> Result<T> {
-    if range.contains(&value) {
-        return Ok(value);
-    }
-    let (least, most) = range.into_inner();
-    Err(Error::request(message!("{} {value} is out of range. Use {least} to {most}", setting)))
 }
 
 fn check_loras(all: &[Lora]) -> Result<()> {

@@ -51,19 +51,9 @@ impl Adapter {
     pub fn new(file: Checkpoint) -> Result<Self> {
         let names = Vec::from_iter(file.listing().map(|(key, ..)| keys::underscored(key))).join(" ");
         let has = |parts: &[&str]| parts.iter().any(|part| names.contains(part));
-        let has_extra_channels =
-            |layer: &str| file.dimensions(&format!("{layer}.lora_A.weight")).is_ok_and(|shape| shape.1 > 64);
         let foreign = FOREIGN.iter().find(|(parts, _)| has(parts)).filter(|_| has(&["lora", "lokr", "hada"]));
         let refusal: Message = if let Some((_, model)) = foreign {
             format!("was trained for {model}, not FLUX. Use an adapter for this model").into()
-        } else if has_extra_channels("img_in") && has(&["vector_in"])
-            || has_extra_channels("transformer.x_embedder") && has(&["time_text_embed"])
-        {
-            message!(
-                "is a FLUX.1 control adapter (Canny or Depth), which needs a control image that fluxcore cannot take. \
-                 Use {} on a FLUX.2 model",
-                Setting::REFERENCE
-            )
         } else if has(&["_qkv_proj_lora_down"]) && has(&["transformer_blocks_"]) {
             "is packed for Nunchaku's kernels. Use the adapter that it was converted from".into()
         } else if has(&["oft_"]) {
@@ -83,6 +73,17 @@ impl Adapter {
             }
         };
         Err(file.error(refusal).by_caller())
+    }
+
+    /// Returns whether it is FLUX.1's Canny or Depth, whose input layer reads a control picture beside the latent.
+    pub fn is_control(&self) -> bool {
+        let is_one_of = |layer: &Layer, names: &[&str]| {
+            keys::spellings(&layer.name).iter().any(|name| names.iter().any(|start| name.starts_with(start)))
+        };
+        let mut inputs = self.layers.iter().filter(|layer| is_one_of(layer, &["img_in", "x_embedder"]));
+        // FLUX.2's latent is as wide, but it has no pooled text.
+        inputs.any(|layer| layer.change.weight.as_ref().is_some_and(|delta| delta.shape()[1] == 128))
+            && self.layers.iter().any(|layer| is_one_of(layer, &["vector_in", "time_text_embed"]))
     }
 
     pub fn add_to(&self, sources: &mut Sources) {
@@ -120,9 +121,7 @@ impl Adapter {
             if let Some([own, theirs]) = change.shape_mismatch(target) {
                 return Err(self.refusal(model, format_args!("its {name} is {own}, and the model's is {theirs}")));
             }
-            if strength != 0.0 {
-                change.apply(target, strength, adapters);
-            }
+            change.apply(target, strength, adapters);
             let without_bias = if target.biases.is_empty() { &bias_keys[..] } else { &[] };
             applied += keys.len() - without_bias.len();
             left_out.extend(without_bias);
@@ -153,6 +152,9 @@ impl Adapter {
 
     /// Returns the published models that it fits best, in words.
     pub fn trained_for(&self) -> Option<String> {
+        if self.is_control() {
+            return Some("FLUX.1 dev with a control picture".into());
+        }
         let fits = Vec::from_iter(PUBLISHED.iter().map(|model| (model.name, self.fit(&model.networks))));
         let whole = fits.iter().filter(|(_, fit)| fit.named > 0 && fit.mismatched == 0);
         let most = whole.clone().map(|(_, fit)| fit.named).max()?;
@@ -160,8 +162,14 @@ impl Adapter {
     }
 
     fn refusal(&self, model: &str, cause: impl std::fmt::Display) -> crate::Error {
-        let fix = match self.trained_for() {
-            Some(models) => format!("It was trained for {models}: use it there"),
+        let fix: Message = match self.trained_for() {
+            _ if self.is_control() => {
+                message!(
+                    "It is a control adapter: use it on FLUX.1 dev, and give its picture with {}",
+                    Setting::CONTROL
+                )
+            }
+            Some(models) => format!("It was trained for {models}: use it there").into(),
             None => "It fits none of the published FLUX models: use an adapter for this one".into(),
         };
         self.file.error(format_args!("does not fit {model}: {cause}")).and(fix).by_caller()

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Canvas;
 use crate::flux::nn::{Grid, TOKEN_PIXELS};
 
 pub const SMALLEST_REFERENCE_SIDE: u32 = 64;
@@ -11,6 +12,13 @@ pub const LARGEST_REFERENCE_ASPECT: u32 = 8;
 pub fn within_area(size: [u32; 2], pixels: u64) -> [u32; 2] {
     let scale = (pixels as f64 / (f64::from(size[0]) * f64::from(size[1]))).sqrt().min(1.0);
     size.map(|side| (f64::from(side) * scale) as u32)
+}
+
+/// Returns the one of `sizes` whose width over its height is nearest to a picture's. Of two, it is the narrower.
+pub fn nearest_shape(picture: [u32; 2], sizes: &[[u32; 2]]) -> [u32; 2] {
+    let aspect = |[width, height]: [u32; 2]| f64::from(width) / f64::from(height);
+    let distance = |size: [u32; 2]| (aspect(size) - aspect(picture)).abs();
+    sizes.iter().copied().min_by(|a, b| distance(*a).total_cmp(&distance(*b)).then(a.cmp(b))).unwrap_or(picture)
 }
 
 /// Returns the whole tokens in a size.
@@ -23,12 +31,12 @@ pub fn grid_within(size: [u32; 2]) -> Grid {
 pub struct Region {
     pub start: [u32; 2],
     pub size: [u32; 2],
-    pub canvas: Grid,
+    pub canvas: Canvas,
 }
 
 impl Region {
-    pub fn whole(canvas: Grid) -> Self {
-        Self { start: [0; 2], size: canvas.pixels().map(|side| side as u32), canvas }
+    pub fn whole(canvas: Canvas) -> Self {
+        Self { start: [0; 2], size: canvas.size, canvas }
     }
 
     /// Returns a region half as large again as `marked`, so that the model sees its surroundings, and no smaller than
@@ -48,7 +56,7 @@ impl Region {
         let scale = if (0.85..1.18).contains(&scale) { 1.0 } else { scale };
         let [width, height] =
             [width, height].map(|pixels| ((pixels * scale / f64::from(UNIT)).round() as usize).max(1));
-        Self { start, size, canvas: Grid { width, height } }
+        Self { start, size, canvas: Canvas::of(Grid { width, height }) }
     }
 }
 
@@ -69,7 +77,7 @@ mod tests {
                     && (marked[axis].end..=picture[axis]).contains(&(start[axis] + size[axis]))
             };
             assert!(
-                holds(0) && holds(1) && canvas.tokens() * 256 <= 1_800_000,
+                holds(0) && holds(1) && canvas.grid.tokens() * 256 <= 1_800_000,
                 "{marked:?} in {picture:?}: {region:?}"
             );
         }
@@ -78,7 +86,7 @@ mod tests {
     #[test]
     fn a_region_is_rendered_at_the_models_resolution() {
         let around = |marked, picture| {
-            Some(Region::around(marked, picture, 1024)).map(|r| (r.start, r.size, r.canvas.pixels())).unwrap()
+            Some(Region::around(marked, picture, 1024)).map(|r| (r.start, r.size, r.canvas.size)).unwrap()
         };
         assert_eq!(around([1500..1600, 4000..4032], [3024, 4032]), ([1038, 3008], [1024; 2], [1024; 2]));
         assert_eq!(around([0..3024, 0..4032], [3024, 4032]), ([0; 2], [3024, 4032], [880, 1184]));

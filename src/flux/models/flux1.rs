@@ -1,8 +1,8 @@
-//! FLUX.1: schnell, and dev with its fine-tunes.
+//! FLUX.1: schnell, dev with its fine-tunes, and the editing models that are made from dev.
 
 use super::schedule::{Schedule, Shift};
 use super::tokenizer::Template;
-use super::{EncoderNetwork, EncoderSpec, Guidance, ModelSpec, Part, Profile};
+use super::{EncoderNetwork, EncoderSpec, Guidance, InputChannels, ModelSpec, Part, Profile};
 use crate::flux::nn::transformer::{BlockSpec, Mlp, TransformerSpec, names};
 use crate::flux::nn::vae::{Normalisation, VaeSpec};
 
@@ -14,8 +14,12 @@ pub const DEV: ModelSpec = ModelSpec {
         text_tokens: 512,
         max_references: 0,
         max_reference_pixels: [0; 2],
+        stretches_references: false,
         source_image: true,
-        max_pixels: 1_800_000,
+        input_channels: None,
+        add_ons: true,
+        max_pixels: 2048 * 2048,
+        trained_pixels: 2048 * 1024,
         recommended_sizes: &[[1024, 1024], [1024, 768], [768, 1024], [1024, 576], [576, 1024], [768, 768]],
     },
     transformer: TransformerSpec {
@@ -24,6 +28,8 @@ pub const DEV: ModelSpec = ModelSpec {
         mlp_ratio: 4,
         has_biases: true,
         shares_modulation: false,
+        clean_streams: &[],
+        isolates_references: false,
         has_guidance: true,
         has_pooled_text: true,
         rope_axes: &[16, 56, 56],
@@ -35,8 +41,9 @@ pub const DEV: ModelSpec = ModelSpec {
     vae: &VAE,
     schedule: Schedule::shifted(Shift::ByTokens { tokens: [256.0, 4096.0], mu: [0.5, 1.15] }),
     patch: 2,
+    tiles_references: true,
     text_position: |_| [0.0; 4],
-    image_position: |_, row, column| [0.0, row as f32, column as f32, 0.0],
+    image_position: |picture, row, column| [picture.min(1) as f32, row as f32, column as f32, 0.0],
 };
 
 pub const SCHNELL: ModelSpec = ModelSpec {
@@ -45,6 +52,38 @@ pub const SCHNELL: ModelSpec = ModelSpec {
     schedule: Schedule::shifted(Shift::Fixed(1.0)),
     ..DEV
 };
+
+pub const KONTEXT: ModelSpec = ModelSpec {
+    profile: Profile {
+        title: "FLUX.1 Kontext",
+        max_references: 4,
+        max_reference_pixels: [1024 * 1024; 2],
+        stretches_references: true,
+        source_image: false,
+        recommended_sizes: &KONTEXT_SIZES,
+        ..DEV.profile
+    },
+    ..DEV
+};
+
+#[rustfmt::skip]
+const KONTEXT_SIZES: [[u32; 2]; 17] = [
+    [1024, 1024],
+    [944, 1104], [880, 1184], [832, 1248], [800, 1328], [752, 1392], [720, 1456], [688, 1504], [672, 1568],
+    [1104, 944], [1184, 880], [1248, 832], [1328, 800], [1392, 752], [1456, 720], [1504, 688], [1568, 672],
+];
+
+pub const FILL: ModelSpec = ModelSpec {
+    profile: Profile { title: "FLUX.1 Fill", input_channels: Some(InputChannels::Fill), ..DEV.profile },
+    ..DEV
+};
+
+pub const CANNY: ModelSpec = ModelSpec {
+    profile: Profile { title: "FLUX.1 Canny", input_channels: Some(InputChannels::Control), ..DEV.profile },
+    ..DEV
+};
+
+pub const DEPTH: ModelSpec = ModelSpec { profile: Profile { title: "FLUX.1 Depth", ..CANNY.profile }, ..CANNY };
 
 pub const VAE: VaeSpec = VaeSpec {
     family: "FLUX.1",

@@ -1,10 +1,10 @@
-//! FLUX.2: Klein, Klein Base and Dev.
+//! FLUX.2: Klein, Klein Base, Klein KV and Dev.
 
 use super::schedule::{Schedule, Shift};
 use super::tokenizer::Template;
 use super::{EncoderNetwork, EncoderSpec, Guidance, ModelSpec, Part, Profile};
 use crate::flux::nn::encoder::LanguageSpec;
-use crate::flux::nn::transformer::{BlockSpec, Mlp, TransformerSpec, names};
+use crate::flux::nn::transformer::{BlockSpec, Mlp, Stream, TransformerSpec, names};
 use crate::flux::nn::vae::{Normalisation, VaeSpec};
 use crate::tensor::op::Pairing;
 
@@ -16,8 +16,12 @@ pub const KLEIN: ModelSpec = ModelSpec {
         text_tokens: 512,
         max_references: 4,
         max_reference_pixels: [2024 * 2024, 1024 * 1024],
+        stretches_references: false,
         source_image: true,
-        max_pixels: 1_800_000,
+        input_channels: None,
+        add_ons: false,
+        max_pixels: 2048 * 2048,
+        trained_pixels: 2048 * 2048,
         recommended_sizes: &[[1024, 1024], [1024, 768], [768, 1024], [1024, 576], [576, 1024], [768, 768]],
     },
     transformer: TransformerSpec {
@@ -26,6 +30,8 @@ pub const KLEIN: ModelSpec = ModelSpec {
         mlp_ratio: 3,
         has_biases: false,
         shares_modulation: true,
+        clean_streams: &[],
+        isolates_references: false,
         has_guidance: false,
         has_pooled_text: false,
         rope_axes: &[32; 4],
@@ -41,6 +47,7 @@ pub const KLEIN: ModelSpec = ModelSpec {
     vae: &VAE,
     schedule: Schedule::shifted(Shift::Flux2),
     patch: 1,
+    tiles_references: false,
     text_position: |index| [0.0, 0.0, 0.0, index as f32],
     image_position: |picture, row, column| [10.0 * picture as f32, row as f32, column as f32, 0.0],
 };
@@ -50,8 +57,28 @@ pub const KLEIN_BASE: ModelSpec = ModelSpec {
     ..KLEIN
 };
 
+pub const KLEIN_KV: ModelSpec = ModelSpec {
+    profile: Profile { title: "FLUX.2 Klein KV", ..KLEIN.profile },
+    transformer: TransformerSpec {
+        blocks: &[
+            BlockSpec { weight_sets: &[&[Stream::Text], &[Stream::Image, Stream::Reference]], ..BlockSpec::DOUBLE },
+            BlockSpec { weight_sets: &[&[Stream::Text, Stream::Image, Stream::Reference]], ..BlockSpec::SINGLE },
+        ],
+        clean_streams: &[Stream::Reference],
+        isolates_references: true,
+        ..KLEIN.transformer
+    },
+    ..KLEIN
+};
+
 pub const DEV: ModelSpec = ModelSpec {
-    profile: Profile { title: "FLUX.2 Dev", guidance: Guidance::Embedded, source_image: false, ..KLEIN.profile },
+    profile: Profile {
+        title: "FLUX.2 Dev",
+        guidance: Guidance::Embedded,
+        max_references: 6,
+        source_image: false,
+        ..KLEIN.profile
+    },
     transformer: TransformerSpec { has_guidance: true, ..KLEIN.transformer },
     encoder: EncoderSpec {
         network: EncoderNetwork::Language(&MISTRAL),

@@ -9,10 +9,12 @@ use crate::io::Checkpoint;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Identity {
-    /// A transformer. Klein Base has the tensors of Klein, so it is never named here.
+    /// A transformer. Of the kinds that have the same tensors, it names the first.
     Transformer(Kind),
     Vae(&'static VaeSpec),
     Encoder(EncoderNetwork),
+    /// A ControlNet, Redux's projector or SigLIP.
+    AddOn(Part),
     Adapter,
     /// A checkpoint that cannot be run: what it is, and what to use instead.
     Unsupported(&'static str, &'static str),
@@ -21,19 +23,26 @@ pub enum Identity {
 
 const OTHER_FORMAT: &str = "Use a GGUF, NVFP4, INT8, FP8 or BF16 file of the same model";
 const OTHER_MODEL: &str = "Use a FLUX.1 or FLUX.2 text-to-image model; `fluxcore list` shows some";
-const BY_REFERENCE: &str = "To draw from a picture, give it to a FLUX.2 model as a reference";
+const OTHER_CONTROLNET: &str = "Use one in InstantX's layout, such as flux-controlnet";
+const BY_REFERENCE: &str =
+    "To draw from a picture, give it to FLUX.1 with --redux, or to a FLUX.2 model as a reference";
 
 /// Parts of tensor names. The first match wins, so the more particular come first.
-const SIGNATURES: [(&[&str], Identity); 21] = {
+const SIGNATURES: [(&[&str], Identity); 24] = {
     use Identity::*;
     [
         (&["ip_adapter", "image_proj.", "_k_ip."], Unsupported("an IP-Adapter", BY_REFERENCE)),
         (&["pulid_"], Unsupported("a PuLID adapter", BY_REFERENCE)),
-        (&["redux_up."], Unsupported("FLUX.1 Redux", BY_REFERENCE)),
+        (&["redux_up."], AddOn(Part::Redux)),
         (&["positional_embedding_res"], Unsupported("Long-CLIP in its own layout", "Use its transformers file")),
         (&["lora_A", "lora_B", "lora_down", "lora_up", ".down.weight", "lokr_w1", "hada_w1"], Adapter),
         (&[".SCB"], Unsupported("an 8-bit bitsandbytes checkpoint", OTHER_FORMAT)),
-        (&["controlnet_", "input_hint_block."], Unsupported("a ControlNet", OTHER_MODEL)),
+        (
+            &["input_hint_block.", "controlnet_cond_embedding."],
+            Unsupported("a ControlNet that reads pixels, as XLabs' do", OTHER_CONTROLNET),
+        ),
+        (&["controlnet_x_embedder."], AddOn(Part::ControlNet)),
+        (&["controlnet_"], Unsupported("a ControlNet of an unknown layout", OTHER_CONTROLNET)),
         (&["distilled_guidance_layer."], Unsupported("a Chroma model", OTHER_MODEL)),
         (&["token_refiner."], Unsupported("a Hunyuan model", OTHER_MODEL)),
         (&["double_stream_modulation_"], Transformer(Kind::Klein)),
@@ -45,6 +54,7 @@ const SIGNATURES: [(&[&str], Identity); 21] = {
         (&["post_quant_conv."], Unsupported("a VAE of another model", "Use the VAE that came with the model")),
         (&["decoder.conv_in."], Vae(&flux1::VAE)),
         (&["encoder.block.", "enc.blk."], Encoder(EncoderNetwork::T5)),
+        (&["embeddings.patch_embedding.bias"], AddOn(Part::ReduxEncoder)),
         (&["embeddings.token_embedding.", "text_model.", "resblocks."], Encoder(EncoderNetwork::Clip)),
         (&["self_attn.q_norm.", "attn_q_norm."], Encoder(EncoderNetwork::Language(&flux2::QWEN3))),
         (&["self_attn.q_proj.", "attn_q."], Encoder(EncoderNetwork::Language(&flux2::MISTRAL))),
@@ -63,7 +73,7 @@ fn wrappers(part: Part) -> &'static [&'static str] {
             "text_encoders.qwen3_8b.transformer.",
             "text_encoders.mistral3_24b.transformer.",
         ],
-        Part::Tokenizer | Part::T5Tokenizer | Part::ClipTokenizer => &[],
+        _ => &[],
     }
 }
 
@@ -87,8 +97,9 @@ impl Identity {
             |(parts, identity): &&(&[&str], Self)| has(parts) && !(*identity == Self::Adapter && has(&[".qweight"]));
         match SIGNATURES.iter().find(matches).map_or(Self::Unknown, |(_, identity)| *identity) {
             Self::Transformer(Kind::Klein) if guided() => Self::Transformer(Kind::Dev2),
-            Self::Transformer(Kind::Schnell) => match conditioned_variant(file) {
-                Some(what) => Self::Unsupported(what, OTHER_MODEL),
+            Self::Transformer(Kind::Schnell) => match conditioned_kind(file) {
+                Some(kind) if guided() => Self::Transformer(kind),
+                Some(_) => Self::Unsupported("a Fill or control model with no guidance embedder", OTHER_MODEL),
                 // Some fine-tunes of dev have lost all their embedders.
                 None if guided() || !has(&["time_in.", "timestep_embedder."]) => Self::Transformer(Kind::Dev1),
                 None => Self::Transformer(Kind::Schnell),
@@ -112,6 +123,9 @@ impl Identity {
         file.error(match self {
             Self::Unsupported(what, fix) => format!("is {what}, which fluxcore cannot run. {fix}"),
             Self::Adapter => format!("is {self}, not {wanted}. Name a model, and pass this with --lora"),
+            Self::AddOn(own) if part == Part::Transformer => {
+                format!("is {self}, not {wanted}. Name a FLUX.1 model, and pass this with {}", own.flag())
+            }
             Self::Unknown => format!("is not {wanted}. Pass the right file with {flag}"),
             _ => format!("is {self}, not {wanted}. Pass the right file with {flag}"),
         })
@@ -123,6 +137,7 @@ impl Identity {
             Self::Transformer(_) => Part::Transformer,
             Self::Vae(_) => Part::Vae,
             Self::Encoder(network) => network.part(),
+            Self::AddOn(part) => part,
             Self::Adapter | Self::Unsupported(..) | Self::Unknown => return None,
         })
     }
@@ -136,15 +151,18 @@ fn wanted(part: Part) -> &'static str {
         Part::Clip => "a CLIP text encoder",
         Part::Vae => "a FLUX VAE",
         Part::Tokenizer | Part::T5Tokenizer | Part::ClipTokenizer => "a tokenizer",
+        Part::ControlNet => "a FLUX.1 ControlNet",
+        Part::Redux => "FLUX.1 Redux",
+        Part::ReduxEncoder => "a SigLIP vision encoder",
     }
 }
 
-/// Returns the name of the FLUX.1 tool that this is, if any. Those take a picture in extra channels of their input.
-fn conditioned_variant(file: &Checkpoint) -> Option<&'static str> {
+/// Returns the kind of a FLUX.1 transformer that takes a picture in extra channels of its input.
+fn conditioned_kind(file: &Checkpoint) -> Option<Kind> {
     let shape = |names: [&str; 2]| names.iter().find_map(|name| file.dimensions(&format!("{name}.weight")).ok());
     match (shape(["img_in", "x_embedder"])?.1, shape(["final_layer.linear", "proj_out"])?.0) {
-        (384, 64) => Some("FLUX.1 Fill"),
-        (128, 64) => Some("FLUX.1 Canny or Depth"),
+        (384, 64) => Some(Kind::Fill),
+        (128, 64) => Some(Kind::Canny),
         _ => None,
     }
 }
@@ -156,6 +174,7 @@ impl fmt::Display for Identity {
             Self::Vae(spec) => return write!(f, "a {} VAE", spec.family),
             Self::Encoder(EncoderNetwork::Language(spec)) => return write!(f, "a {} text encoder", spec.name),
             Self::Encoder(network) => wanted(network.part()),
+            Self::AddOn(part) => wanted(*part),
             Self::Adapter => "a LoRA adapter",
             Self::Unsupported(what, _) => what,
             Self::Unknown => "a checkpoint of an unknown model",

@@ -7,7 +7,7 @@ use super::identify::Identity;
 use super::{EncoderNetwork, Kind, Part};
 use crate::Result;
 use crate::flux::nn::encoder::{Clip, LanguageModel, T5, TextEncoder};
-use crate::flux::nn::transformer::Transformer;
+use crate::flux::nn::transformer::{ControlNet, Transformer};
 use crate::flux::nn::vae::VaeSpec;
 use crate::flux::nn::{Config, Pretrained};
 use crate::io::Checkpoint;
@@ -19,6 +19,9 @@ fn classes(part: Part) -> (&'static str, &'static [&'static str]) {
         Part::Vae => ("_class_name", &["AutoencoderKL", "AutoencoderKLFlux2"]),
         Part::T5 => ("model_type", &["t5"]),
         Part::Clip => ("model_type", &["clip", "clip_text_model"]),
+        Part::ControlNet => ("_class_name", &["FluxControlNetModel"]),
+        Part::Redux => ("_class_name", &["ReduxImageEncoder"]),
+        Part::ReduxEncoder => ("model_type", &["siglip", "siglip_vision_model"]),
         _ => ("model_type", &["qwen3", "mistral3", "mistral", "llama"]),
     }
 }
@@ -35,7 +38,16 @@ impl Pretrained {
         let carried = carried.map(|json| Config::parse(file.path().into(), json));
         let mut config = carried.or(config).transpose()?.unwrap_or_default();
         let is_of = |part| classes(part).1.iter().any(|class| config.json[classes(part).0] == *class);
-        let networks = [Part::Transformer, Part::Vae, Part::T5, Part::Clip, Part::TextEncoder];
+        let networks = [
+            Part::Transformer,
+            Part::Vae,
+            Part::T5,
+            Part::Clip,
+            Part::TextEncoder,
+            Part::ControlNet,
+            Part::Redux,
+            Part::ReduxEncoder,
+        ];
         if !is_of(part) && networks.into_iter().any(is_of) {
             return Ok(Self { file, config: Config::default() });
         }
@@ -45,9 +57,10 @@ impl Pretrained {
         if file.listing().any(|(name, _, dtype)| dtype.is_err() && name.contains("weight")) {
             config.require("quantization_config/quant_method", &["modelopt", "bitsandbytes", "nunchaku_lite"], &fix)?;
         }
-        // A model that also sees pictures describes its text part separately.
-        if config.json["text_config"].is_object() {
-            config.json = config.json["text_config"].take();
+        // A model that reads both text and pictures describes each half separately.
+        let half = if part == Part::ReduxEncoder { "vision_config" } else { "text_config" };
+        if config.json[half].is_object() {
+            config.json = config.json[half].take();
             config.require(key, known, &fix)?;
         }
         Ok(Self { file, config })
@@ -77,18 +90,34 @@ impl TransformerInfo {
     }
 }
 
-/// Loads a transformer. If it lacks its embedders, `embedders` is called to open a checkpoint that has them.
-pub fn transformer(mut stored: Pretrained, embedders: impl FnOnce() -> Result<Checkpoint>) -> Result<Transformer> {
-    let TransformerInfo { kind, width, lacks_embedders } = TransformerInfo::of(&mut stored.file)?;
+/// Loads a transformer as a model of `kind`, which its tensors must allow. A control adapter makes Canny or Depth of dev.
+/// If the file lacks its embedders, `embedders` is called to open a checkpoint that has them.
+pub fn transformer(
+    mut stored: Pretrained,
+    kind: Kind,
+    embedders: impl FnOnce() -> Result<Checkpoint>,
+) -> Result<Transformer> {
+    let TransformerInfo { kind: stored_kind, width, lacks_embedders } = TransformerInfo::of(&mut stored.file)?;
     let embedders = lacks_embedders.then(|| embedders().and_then(check_embedder_source)).transpose()?;
-    let published = Some(&Model::like(kind, width).sizes).filter(|sizes| sizes.width == width);
+    let (spec, published) = (kind.spec(), Some(&Model::like(kind, width).sizes).filter(|sizes| sizes.width == width));
     let blocks = published.map(|sizes| &sizes.blocks[..]);
-    let loaded = Transformer::load(&stored, &kind.spec().transformer, width, embedders.as_ref(), blocks)?;
+    let mut loaded = Transformer::load(&stored, &spec.transformer, width, embedders.as_ref(), blocks)?;
     let (inputs, outputs) = (loaded.input_channels(), loaded.latent_channels());
-    let name = kind.spec().transformer.names_in(&stored.file).image_out;
-    let cause =
-        format!("tensor {name}.weight has a shape with {outputs} rows, but the model's input has {inputs} channels");
-    if inputs == outputs { Ok(loaded) } else { Err(stored.file.error(cause).and(crate::io::OTHER_FILE)) }
+    if inputs != stored_kind.spec().input_channels(outputs) {
+        let name = spec.transformer.names_in(&stored.file).image_out;
+        let cause = format!("has a shape with {outputs} rows, but the model's input has {inputs} channels");
+        return Err(stored.file.error(format_args!("tensor {name}.weight {cause}")).and(crate::io::OTHER_FILE));
+    }
+    if inputs < spec.input_channels(outputs) {
+        loaded.widen_input(spec.input_channels(outputs));
+    }
+    Ok(loaded)
+}
+
+pub fn controlnet(mut stored: Pretrained) -> Result<ControlNet> {
+    Identity::expect(&mut stored.file, Part::ControlNet)?;
+    let is_guided = stored.file.listing().any(|(name, ..)| name.contains("guidance_"));
+    ControlNet::load(&stored, &if is_guided { Kind::Dev1 } else { Kind::Schnell }.spec().transformer)
 }
 
 fn check_embedder_source(mut file: Checkpoint) -> Result<Checkpoint> {

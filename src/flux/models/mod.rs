@@ -3,8 +3,10 @@
 //! [`flux1`] and [`flux2`] each describe a family as a [`ModelSpec`]. The other files read those descriptions.
 
 pub mod adapter;
+mod canvas;
 pub mod catalogue;
 mod conditioning;
+mod controls;
 pub mod demo;
 pub mod edit;
 pub mod flux1;
@@ -18,14 +20,16 @@ pub mod noise;
 mod part;
 pub mod pipeline;
 mod published;
+mod sampling;
 pub mod schedule;
 mod spec;
 pub mod synthetic;
 pub mod tokenizer;
 
-pub use conditioning::{Condition, Conditioning, Pixels};
+pub use canvas::Canvas;
+pub use conditioning::{Condition, Conditioning, ControlInput, Pixels};
 pub use kind::Kind;
 pub use part::Part;
-pub use pipeline::Branches;
-pub use spec::{EncoderNetwork, EncoderSpec, Guidance, ModelSpec, Profile};
+pub use sampling::{Branches, Sampling};
+pub use spec::{EncoderNetwork, EncoderSpec, Guidance, InputChannels, ModelSpec, Profile};
 pub use tokenizer::Padding;

@@ -14,6 +14,12 @@ pub enum Part {
     Tokenizer,
     T5Tokenizer,
     ClipTokenizer,
+    #[serde(rename = "controlnet")]
+    ControlNet,
+    /// Redux's projector.
+    Redux,
+    /// Redux's SigLIP.
+    ReduxEncoder,
 }
 
 impl Part {
@@ -28,6 +34,9 @@ impl Part {
             Self::Tokenizer => "tokenizer",
             Self::T5Tokenizer => "t5_tokenizer",
             Self::ClipTokenizer => "clip_tokenizer",
+            Self::ControlNet => "controlnet",
+            Self::Redux => "redux",
+            Self::ReduxEncoder => "redux_encoder",
         }
     }
 
@@ -35,8 +44,17 @@ impl Part {
         !matches!(self, Self::Tokenizer | Self::T5Tokenizer | Self::ClipTokenizer)
     }
 
+    /// Returns whether a model runs without it, unless a request has a picture for it.
+    pub fn is_add_on(self) -> bool {
+        matches!(self, Self::ControlNet | Self::Redux | Self::ReduxEncoder)
+    }
+
     pub fn flag(self) -> String {
-        format!("--{}", self.name().replace('_', "-"))
+        match self {
+            Self::ControlNet => "--control-model".into(),
+            Self::Redux => "--redux-model".into(),
+            _ => format!("--{}", self.name().replace('_', "-")),
+        }
     }
 
     /// Returns its folder in a diffusers pipeline.
@@ -46,6 +64,8 @@ impl Part {
             Self::T5 => "text_encoder_2",
             Self::ClipTokenizer => "tokenizer",
             Self::T5Tokenizer => "tokenizer_2",
+            Self::Redux => "image_embedder",
+            Self::ReduxEncoder => "image_encoder",
             _ => self.name(),
         }
     }

@@ -1,19 +1,17 @@
 //! The graphs of a render. They run one after the other, so their arenas never need to fit together.
 
-use std::iter;
 use std::sync::Arc;
 
-use super::schedule::{self, Schedule};
-use super::{Condition, Conditioning, ModelSpec, Pixels};
-use crate::Precision;
+use super::controls::Controls;
+use super::{Branches, Condition, Conditioning, Pixels, Sampling};
 use crate::flux::nn::encoder::{Text, TextEmbeddings};
-use crate::flux::nn::transformer::{Prompts, StepCache, StepInput, Transformer};
+use crate::flux::nn::transformer::{Positions, Prompts, StepCache, StepInput, Transformer};
 use crate::flux::nn::vae::{Decoder, Encoder};
 use crate::flux::nn::{Grid, timestep};
 use crate::graph::adapters::Adapters;
 use crate::graph::{AtLoad, Graph, Segment};
 use crate::tensor::op::{EulerStep, Inpainting};
-use crate::tensor::{Backend, DType, HostTensor, View};
+use crate::tensor::{Backend, DType, View};
 
 /// The graph that turns a prompt's tokens into text embeddings.
 pub struct TextGraph {
@@ -47,91 +45,13 @@ impl PictureGraph {
     }
 }
 
-/// How a step follows a negative prompt as well as the prompt. Both ways give the same bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Branches {
-    /// One forward pass over both, which reads most weights once.
-    Batched,
-    /// Two forward passes, which need half the activations.
-    Sequential,
-}
-
-impl std::fmt::Display for Branches {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(match self {
-            Self::Batched => "one batched forward per step",
-            Self::Sequential => "two forwards per step",
-        })
-    }
-}
-
-/// What an [`ImageGraph`] is built for.
-#[derive(Clone, Copy)]
-pub struct Sampling {
-    pub spec: &'static ModelSpec,
-    pub grid: Grid,
-    pub steps: usize,
-    pub schedule: Schedule,
-    /// The share of the steps that run. A source picture stands in for the first of them.
-    pub strength: f64,
-    /// The most steps whose modulation is computed, and held, at a time.
-    pub window: usize,
-    pub guidance: f32,
-    /// How the two prompts are run, if there is classifier-free guidance.
-    pub branches: Option<Branches>,
-    pub precision: Precision,
-    pub has_int8_attention: bool,
-    /// The threshold of the [`StepCache`], if there is to be one.
-    pub step_cache: Option<f32>,
-    /// The part of the image that is decoded at a time, if not all.
-    pub tile: Option<Grid>,
-}
-
-impl Sampling {
-    /// Returns the settings for plain text-to-image sampling.
-    pub fn new(spec: &'static ModelSpec, grid: Grid, steps: usize, guidance: f32) -> Self {
-        Self {
-            spec,
-            grid,
-            steps,
-            schedule: spec.schedule,
-            strength: 1.0,
-            window: steps,
-            guidance,
-            branches: None,
-            precision: Precision::Exact,
-            has_int8_attention: false,
-            step_cache: None,
-            tile: None,
-        }
-    }
-
-    /// Returns the noise level before each step that runs, and after the last.
-    pub fn sigmas(self) -> Vec<f32> {
-        schedule::from_strength(&self.schedule.sigmas(self.steps, self.grid.tokens()), self.strength)
-    }
-
-    pub fn steps_run(self) -> usize {
-        self.sigmas().len() - 1
-    }
-
-    pub fn windows(self) -> usize {
-        self.steps_run().div_ceil(self.window)
-    }
-
-    /// Returns what [`ImageGraph::times`] holds for a window. The last may run on past the last step.
-    pub fn times(self, window: usize) -> HostTensor {
-        let sigmas = self.sigmas().into_iter().chain(iter::repeat(0.0));
-        timestep::embed(sigmas.skip(window * self.window).take(self.window.min(self.steps_run())))
-    }
-}
-
 /// The graph that turns conditioning and noise into pixels. Denoising and decoding reuse one arena.
 pub struct ImageGraph {
     pub graph: Graph,
-    /// The segment that runs before each window of steps, after `text` and `times` are written.
+    /// The segment that runs before each window of steps, after `text`, `times` and `inputs` are written.
     pub prepare: Segment,
+    /// The segment that computes the references' keys and values, once, after `prepare`, if they are kept.
+    pub references: Option<Segment>,
     /// The segment that advances `latent`, after each of `schedule` has been given its row for the step.
     pub step: Segment,
     /// The step cache, if any, which gives the step an optional phase.
@@ -140,7 +60,7 @@ pub struct ImageGraph {
     pub decode: Segment,
     pub text: TextEmbeddings,
     pub times: View,
-    pub schedule: [PerStep; 2],
+    pub schedule: Vec<PerStep>,
     pub latent: View,
     /// Where each condition's FP32 values go. Text has its own place, and a source needs one only under a mask.
     pub inputs: Vec<Option<View>>,
@@ -163,6 +83,41 @@ impl PerStep {
     }
 }
 
+/// The state that the host writes a render's latent and its pictures to.
+struct Inputs {
+    /// The tokens of the image, and then of its references.
+    tokens: View,
+    channels: Option<View>,
+    inpainting: Option<Inpainting>,
+    by_condition: Vec<Option<View>>,
+}
+
+impl Inputs {
+    fn new(g: &mut Graph, transformer: &Transformer, conditioning: &Conditioning, positions: &Positions) -> Self {
+        let (rows, cols) = (positions.drawn_tokens, transformer.latent_channels());
+        let (tokens, extra) = (g.state(DType::F32, positions.image.len(), cols), transformer.input_channels() - cols);
+        let channels = (extra > 0).then(|| g.state(DType::F32, rows, extra));
+        let inpainting = conditioning.0.iter().any(|condition| matches!(condition, Condition::Mask(_))).then(|| {
+            let [mask, source, noise] = [(); 3].map(|()| g.state(DType::F32, rows, cols));
+            Inpainting { mask, source, noise }
+        });
+        let mut end = rows;
+        let by_condition = Vec::from_iter(conditioning.0.iter().map(|condition| match condition {
+            Condition::Text(_) => None,
+            Condition::Reference(Pixels { grid, .. }) => {
+                end += grid.tokens();
+                Some(tokens.slice_rows(end - grid.tokens()..end))
+            }
+            Condition::Source(_) => inpainting.map(|inpainting| inpainting.source),
+            Condition::Mask(_) => inpainting.map(|inpainting| inpainting.mask),
+            Condition::Channels(_) => channels.map(|channels| channels.slice_cols(0..cols)),
+            Condition::Holes(_) => channels.map(|channels| channels.slice_cols(cols..extra)),
+            Condition::Control(..) => Some(g.state(DType::F32, rows, cols)),
+        }));
+        Self { tokens, channels, inpainting, by_condition }
+    }
+}
+
 impl ImageGraph {
     /// Describes a render. `at_load` are the weights of a step that are converted once.
     pub fn new(
@@ -174,38 +129,29 @@ impl ImageGraph {
         sampling: Sampling,
         at_load: &AtLoad,
     ) -> Self {
-        let Sampling { spec, grid, guidance, branches, precision, has_int8_attention, tile, .. } = sampling;
+        let Sampling { spec, grid, steps, guidance, branches, precision, has_int8_attention, tile, .. } = sampling;
         let mut graph = Graph::new(backend);
         let g = &mut graph;
         g.set_adapters(adapters.clone());
-        let (sigmas, positions) = (sampling.sigmas(), conditioning.positions(spec, grid));
-        let (text_rows, image_rows) = (positions.prompts.iter().map(Vec::len).sum(), positions.image.len());
+        let positions = conditioning.positions(spec, grid);
         let text = TextEmbeddings {
-            sequence: g.state(DType::BF16, text_rows, transformer.text_width()),
+            sequence: g.state(DType::BF16, positions.prompts.iter().map(Vec::len).sum(), transformer.text_width()),
             pooled: transformer.pooled_width().map(|width| g.state(DType::BF16, 1, width)),
         };
-        let times = g.state(DType::BF16, sampling.window.min(sampling.steps_run()), timestep::EMBEDDING_SIZE);
+        let times = g.state(DType::BF16, sampling.window.min(steps), timestep::EMBEDDING_SIZE);
+        let Inputs { tokens, channels, inpainting, by_condition: inputs } =
+            Inputs::new(g, transformer, conditioning, &positions);
+        let controls = Controls::prepare(g, conditioning, &inputs, text, &positions, times, guidance);
         let context = transformer.prepare(g, text, positions, times, guidance);
         let prepare = g.end_segment();
 
-        let steps = g.table(2, sigmas.windows(2).flat_map(|pair| [pair[1] - pair[0], pair[1]]).collect());
-        let schedule @ [modulations, this_step] =
-            [context.modulations, steps].map(|table| PerStep { table, current: g.state(DType::F32, 1, table.cols) });
-        let tokens = g.state(DType::F32, image_rows, transformer.input_channels());
-        let (latent, mut end) = (tokens.slice_rows(0..grid.tokens()), grid.tokens());
-        let inpainting = conditioning.0.iter().any(|condition| matches!(condition, Condition::Mask(_))).then(|| {
-            let [mask, source, noise] = [(); 3].map(|()| g.state(DType::F32, latent.rows, latent.cols));
-            Inpainting { mask, source, noise }
-        });
-        let inputs = Vec::from_iter(conditioning.0.iter().map(|condition| match condition {
-            Condition::Text(_) => None,
-            Condition::Reference(Pixels { grid, .. }) => {
-                end += grid.tokens();
-                Some(tokens.slice_rows(end - grid.tokens()..end))
-            }
-            Condition::Source(_) => inpainting.map(|inpainting| inpainting.source),
-            Condition::Mask(_) => inpainting.map(|inpainting| inpainting.mask),
-        }));
+        let levels = sampling.sigmas[..=steps].windows(2).flat_map(|pair| [pair[1] - pair[0], pair[1]]);
+        let tables = [context.modulations, g.table(2, levels.collect())].into_iter().chain(controls.modulations());
+        let schedule =
+            Vec::from_iter(tables.map(|table| PerStep { table, current: g.state(DType::F32, 1, table.cols) }));
+        let current = Vec::from_iter(schedule.iter().map(|values| values.current));
+        let latent = tokens.slice_rows(0..grid.tokens());
+        let keys = sampling.keeps_reference_keys.then(|| transformer.new_reference_keys(g, tokens.rows - latent.rows));
 
         let passes: &[Prompts] = match branches {
             None => &[Prompts::Positive],
@@ -215,11 +161,15 @@ impl ImageGraph {
         g.convert_at_load(at_load.clone());
         let input = StepInput {
             context: &context,
-            modulations: modulations.current,
+            modulations: current[0],
             latent: tokens,
+            channels,
+            reference_keys: keys.as_deref(),
+            residuals: &[],
             precision,
             has_int8_attention,
         };
+        let input = StepInput { residuals: &controls.forward(g, transformer, input, &current[2..]), ..input };
         let (velocities, cache) = if sampling.step_cache.is_some() {
             let (velocities, cache) = transformer.forward_with_cache(g, input, passes);
             (velocities, Some(cache))
@@ -227,13 +177,34 @@ impl ImageGraph {
             (passes.iter().flat_map(|&prompts| transformer.forward(g, input, prompts)).collect(), None)
         };
         let (velocity, guidance) = (velocities[velocities.len() - 1], branches.map(|_| (velocities[0], guidance)));
-        g.push(EulerStep { latent, velocity, guidance, inpainting, step: this_step.current });
+        g.push(EulerStep { latent, velocity, guidance, inpainting, step: current[1] });
         let step = g.end_segment();
+
+        // This comes after the step, whose order of weights decides their groups.
+        let references = keys.as_ref().map(|keys| {
+            transformer.record_references(g, input, keys);
+            g.end_segment()
+        });
 
         g.convert_at_load(AtLoad::default());
         let decoded = tile.map_or(latent, |tile| g.state(DType::F32, tile.tokens(), latent.cols));
         let pixels = decoder.forward(g, decoded, tile.unwrap_or(grid));
         let decode = g.end_segment();
-        Self { graph, prepare, step, cache, decode, text, times, schedule, latent, inputs, inpainting, decoded, pixels }
+        Self {
+            graph,
+            prepare,
+            references,
+            step,
+            cache,
+            decode,
+            text,
+            times,
+            schedule,
+            latent,
+            inputs,
+            inpainting,
+            decoded,
+            pixels,
+        }
     }
 }

@@ -28,7 +28,9 @@ pub static PUBLISHED: LazyLock<[Architecture; 4]> = LazyLock::new(|| {
 
 fn transformer_of(tag: Tag) -> Targets {
     let shapes = synthetic::shapes_only(tag, Part::Transformer);
-    load::transformer(shapes, || unreachable!("it has its embedders")).expect("generated shapes load").targets()
+    load::transformer(shapes, tag.model.kind, || unreachable!("it has its embedders"))
+        .expect("generated shapes load")
+        .targets()
 }
 
 fn networks_of(tag: Tag) -> Targets {

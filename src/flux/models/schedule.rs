@@ -1,6 +1,6 @@
 //! The noise levels that the sampler steps through.
 
-/// Evenly spaced times, shifted towards high noise.
+/// How times from 1 to 0 are shifted towards high noise.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Schedule {
     pub shift: Shift,
@@ -26,8 +26,14 @@ impl Schedule {
         Self { shift, is_linear: false, terminal: None }
     }
 
-    /// Returns `steps + 1` noise levels from 1 to 0, for an image of `tokens`.
+    /// Returns `steps + 1` noise levels from 1 to 0, at evenly spaced times, for an image of `tokens`.
     pub fn sigmas(self, steps: usize, tokens: usize) -> Vec<f32> {
+        self.sigmas_at(&Vec::from_iter((0..steps).map(|step| 1.0 - step as f64 / steps as f64)), tokens)
+    }
+
+    /// Returns the noise level at each of `times`, and then 0.
+    pub fn sigmas_at(self, times: &[f64], tokens: usize) -> Vec<f32> {
+        let steps = times.len();
         let of_mu = |mu: f64| if self.is_linear { mu } else { mu.exp() };
         let shift = match self.shift {
             Shift::Fixed(shift) => shift,
@@ -36,12 +42,11 @@ impl Schedule {
             }
             Shift::Flux2 => of_mu(flux2_log_shift(steps as f64, tokens as f64)),
         };
-        let shifted = |step: usize| {
-            let t = 1.0 - step as f64 / steps as f64;
-            shift * t / (shift * t + 1.0 - t)
-        };
+        let shifted = |step: usize| shift * times[step] / (shift * times[step] + 1.0 - times[step]);
         let level = |step| match self.terminal {
-            Some(terminal) if step > 0 => 1.0 - (1.0 - shifted(step)) * (1.0 - terminal) / (1.0 - shifted(steps - 1)),
+            Some(terminal) if times[step] < 1.0 => {
+                1.0 - (1.0 - shifted(step)) * (1.0 - terminal) / (1.0 - shifted(steps - 1))
+            }
             _ => shifted(step),
         };
         (0..steps).map(|step| level(step) as f32).chain([0.0]).collect()

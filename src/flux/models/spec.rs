@@ -5,6 +5,7 @@ use serde::Serialize;
 use super::Part;
 use super::schedule::Schedule;
 use super::tokenizer::Template;
+use crate::flux::nn::TOKEN_PIXELS;
 use crate::flux::nn::encoder::LanguageSpec;
 use crate::flux::nn::transformer::{Position, TransformerSpec};
 use crate::flux::nn::vae::VaeSpec;
@@ -21,6 +22,8 @@ pub struct ModelSpec {
     pub schedule: Schedule,
     /// Noise is drawn, and masks are read, on an image in which a token is a square of this many cells on a side.
     pub patch: usize,
+    /// Whether references are tiled over one plane. Otherwise each starts at row 0 and column 0 of its own.
+    pub tiles_references: bool,
     /// The position of the text token with this index.
     pub text_position: fn(usize) -> Position,
     /// The position of the token at this row and column of a picture. Picture 0 is the image, and references follow.
@@ -28,6 +31,15 @@ pub struct ModelSpec {
 }
 
 impl ModelSpec {
+    /// Returns the columns of the transformer's input, for a latent of so many.
+    pub fn input_channels(&self, latent: usize) -> usize {
+        match self.profile.input_channels {
+            None => latent,
+            Some(InputChannels::Control) => 2 * latent,
+            Some(InputChannels::Fill) => 2 * latent + TOKEN_PIXELS.pow(2),
+        }
+    }
+
     pub fn encoders(&self) -> impl Iterator<Item = EncoderSpec> {
         [self.encoder].into_iter().chain(self.pooled_encoder)
     }
@@ -45,11 +57,29 @@ pub struct Profile {
     pub max_references: usize,
     /// The area that a reference is shrunk to: when it is alone, and when it is one of several.
     pub max_reference_pixels: [u64; 2],
+    /// Whether a reference is stretched to the nearest of the recommended sizes instead.
+    pub stretches_references: bool,
     /// Whether it can start from a picture, with a strength and a mask.
     pub source_image: bool,
+    /// The picture that it reads in extra channels of each token, and cannot run without.
+    pub input_channels: Option<InputChannels>,
+    /// Whether it takes ControlNets and Redux.
+    pub add_ons: bool,
     pub max_pixels: u64,
+    /// The largest area that it was trained on.
+    pub trained_pixels: u64,
     /// The widths and heights that it draws best. The first is the default.
     pub recommended_sizes: &'static [[u32; 2]],
+}
+
+/// What follows the latent's channels in each token of a model's input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InputChannels {
+    /// The latent of a picture with holes, and then each pixel of their mask.
+    Fill,
+    /// The latent of a control picture.
+    Control,
 }
 
 /// What a model does with the guidance scale.

@@ -1,11 +1,11 @@
 //! A graph on a device: its arena allocated and its segments compiled.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use super::WeightCache;
 use super::slots::{SlotUse, Slots};
 use crate::Result;
+use crate::graph::phase::Marks;
 use crate::graph::{Buffer, Graph, Phase, Plan, Segment};
 use crate::tensor::op::Op;
 use crate::tensor::{Address, Bindings, Bytes, Device, Executable, Memory, Rows, View};
@@ -28,7 +28,7 @@ pub struct Program {
 /// All that a program was compiled from, but for the values of its constants.
 struct Origin {
     segments: Vec<Vec<Op>>,
-    optional: HashMap<usize, Range<usize>>,
+    marks: HashMap<usize, Marks>,
     plan: Plan,
 }
 
@@ -52,7 +52,7 @@ impl Program {
                 bindings.0[buffer.0].0 = address;
             }
         }
-        let origin = Origin { segments: graph.segments.clone(), optional: graph.optional.clone(), plan: plan.clone() };
+        let origin = Origin { segments: graph.segments.clone(), marks: graph.marks.clone(), plan: plan.clone() };
         let mut program = Self { memories: vec![arena], places, origin: Some(origin), ..Self::default() };
         program.write_constants(graph)?;
 
@@ -111,7 +111,7 @@ impl Program {
     pub fn runs(&self, graph: &Graph, plan: &Plan) -> bool {
         let sizes = self.places.iter().map(|&(.., size)| size);
         self.origin.as_ref().is_some_and(|origin| {
-            (&origin.segments, &origin.optional) == (&graph.segments, &graph.optional)
+            (&origin.segments, &origin.marks) == (&graph.segments, &graph.marks)
                 && origin.plan.is_like(plan)
                 && sizes.eq(graph.buffers.iter().map(Buffer::bytes))
         })
@@ -149,19 +149,18 @@ impl Program {
 
     /// Starts a segment. `streamed` receives the bytes streamed so far, and may stop the segment with an error.
     pub fn run_reporting(&mut self, segment: Segment, mut streamed: impl FnMut(usize) -> Result<()>) -> Result<()> {
-        self.run_pieces(segment, None, &mut streamed)
+        self.run_pieces(segment, &|_| true, &mut streamed)
     }
 
-    /// Starts one phase of a segment, and copies only the weights that it needs.
-    pub fn run_phase(&mut self, segment: Segment, phase: Phase) -> Result<()> {
-        self.run_pieces(segment, Some(phase), &mut |_| Ok(()))
+    /// Starts some phases of a segment, and copies only the weights that they need.
+    pub fn run_phases(&mut self, segment: Segment, is_wanted: impl Fn(Phase) -> bool) -> Result<()> {
+        self.run_pieces(segment, &is_wanted, &mut |_| Ok(()))
     }
 
-    fn run_pieces(&mut self, segment: Segment, only: Option<Phase>, streamed: Report) -> Result<()> {
-        let is_wanted = |piece: &Piece| only.is_none_or(|phase| piece.phase == phase);
+    fn run_pieces(&mut self, segment: Segment, is_wanted: &dyn Fn(Phase) -> bool, streamed: Report) -> Result<()> {
         let mut done = 0;
         self.slots.iter_mut().try_for_each(|slots| slots.enter(segment))?;
-        for Piece { executable, slot_use, .. } in self.segments[segment.0].iter_mut().filter(|piece| is_wanted(piece)) {
+        for Piece { executable, slot_use, .. } in self.segments[segment.0].iter_mut().filter(|it| is_wanted(it.phase)) {
             let Some((slot_use, slots)) = slot_use.as_ref().zip(self.slots.as_mut()) else {
                 executable.run()?;
                 continue;

@@ -38,6 +38,10 @@ pub struct Mask {
 }
 
 impl Mask {
+    pub fn new(size: [u32; 2], levels: Vec<u8>) -> Self {
+        Self { size, levels }
+    }
+
     pub fn read(picture: &Picture, marks: MaskMarks) -> Result<Self> {
         let pixels = picture.decode()?.pixels;
         let noise = if headers::is_lossy(picture.bytes()) { LOSSY_NOISE } else { 0 };
@@ -77,6 +81,19 @@ impl Mask {
     /// Resizes the whole mask. See [`Self::pooled`].
     pub fn resized(self, size: [u32; 2]) -> Self {
         if size == self.size { self } else { self.pooled(Window::whole(self.size), size) }
+    }
+
+    /// Places the mask at `start` in a larger one, all the rest of which is marked.
+    pub fn extended(self, start: [u32; 2], size: [u32; 2]) -> Self {
+        if size == self.size {
+            return self;
+        }
+        let mut levels = vec![255; size[0] as usize * size[1] as usize];
+        let rows = levels.chunks_mut(size[0] as usize).skip(start[1] as usize);
+        for (row, own) in rows.zip(self.levels.chunks(self.size[0] as usize)) {
+            row[start[0] as usize..][..own.len()].copy_from_slice(own);
+        }
+        Self { size, levels }
     }
 
     /// Resizes a window. Each new pixel takes the highest level that it overlaps, so no stroke is too thin to survive.

@@ -1,6 +1,7 @@
 //! Decodes the pictures that users give, and turns them upright and into sRGB.
 
 mod colour;
+mod edges;
 mod headers;
 mod mask;
 mod raster;
@@ -14,6 +15,7 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Li
 use moxcms::{ColorProfile, DataColorSpace};
 
 use self::colour::Conversion;
+pub(crate) use self::edges::canny;
 pub use self::mask::MaskMarks;
 pub(crate) use self::mask::{MARKED, Mask};
 pub(crate) use self::raster::{Raster, Window, blend};

@@ -28,6 +28,15 @@ impl Window {
         let size = [0, 1].map(|axis| (f64::from(kept[axis]) * ratio[axis]).min(f64::from(whole[axis]) - start[axis]));
         Self { start, size }
     }
+
+    /// Returns the part of this window that is `part` of it once it has been resampled to `size`.
+    pub fn part(self, part: Self, size: [u32; 2]) -> Self {
+        let scaled = |axis: usize, length: f64| length * self.size[axis] / f64::from(size[axis]);
+        let start = [0, 1].map(|axis| self.start[axis] + scaled(axis, part.start[axis]));
+        let size =
+            [0, 1].map(|axis| scaled(axis, part.size[axis]).min(self.start[axis] + self.size[axis] - start[axis]));
+        Self { start, size }
+    }
 }
 
 /// Upright RGBA, in the file's own colours.
@@ -94,6 +103,22 @@ impl Raster {
     /// Resamples a window with a Lanczos filter. The picture must be opaque.
     pub fn resampled(&self, window: Window, size: [u32; 2]) -> Self {
         self.filtered(window, size, FilterType::Lanczos3)
+    }
+
+    /// Stretches the whole picture with the filter that Pillow calls bicubic. The picture must be opaque.
+    pub fn stretched_bicubic(&self, size: [u32; 2]) -> Self {
+        self.filtered(Window::whole(self.size), size, FilterType::CatmullRom)
+    }
+
+    /// Places the picture at `start` in a larger one, and repeats its edges outwards.
+    pub fn extended(self, start: [u32; 2], size: [u32; 2]) -> Self {
+        if size == self.size {
+            return self;
+        }
+        let own = |axis: usize, index: u32| index.saturating_sub(start[axis]).min(self.size[axis] - 1) as usize;
+        let indices =
+            (0..size[1]).flat_map(|y| (0..size[0]).map(move |x| own(1, y) * self.size[0] as usize + own(0, x)));
+        Self { size, pixels: indices.map(|index| self.pixels[index]).collect(), conversion: self.conversion.clone() }
     }
 
     fn filtered(&self, Window { start, size: part }: Window, size: [u32; 2], filter: FilterType) -> Self {

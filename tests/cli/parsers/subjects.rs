@@ -14,7 +14,7 @@ use fluxcore::flux::models::adapter::Adapter;
 use fluxcore::flux::models::catalogue::Tag;
 use fluxcore::flux::models::identify::Identity;
 use fluxcore::flux::models::{Condition, Conditioning, Part, flux2, load, synthetic};
-use fluxcore::flux::nn::encoder::{TextEmbeddings, Tokens};
+use fluxcore::flux::nn::encoder::{ReduxProjector, Siglip, TextEmbeddings, Tokens};
 use fluxcore::flux::nn::lora::Targets;
 use fluxcore::flux::nn::transformer::{Prompts, StepInput, Transformer};
 use fluxcore::flux::nn::vae::{Decoder, Encoder};
@@ -47,14 +47,21 @@ pub fn container(bytes: &[u8]) -> bool {
 /// A network's [`listing`]. What a loader accepts, the kernels can run.
 pub fn weights(bytes: &[u8]) -> bool {
     let Some(mut file) = listing(bytes) else { return false };
-    let Some(part) = Identity::of(&mut file, Part::Transformer).part() else { return false };
+    let identity = Identity::of(&mut file, Part::Transformer);
+    let Some(part) = identity.part() else { return false };
     let stored = || Pretrained { file: file.clone(), config: Config::default() };
     let tokens = Tokens::filler(TOKENS);
-    let loaded = describe(|g| match part {
-        Part::Transformer => {
-            load::transformer(stored(), || Checkpoint::open("/nonexistent/embedders".as_ref())).map(|net| step(g, &net))
+    let loaded = describe(|g| match (part, identity) {
+        (_, Identity::Transformer(kind)) => {
+            load::transformer(stored(), kind, || Checkpoint::open("/nonexistent/embedders".as_ref()))
+                .map(|net| step(g, &net))
         }
-        Part::T5 | Part::Clip | Part::TextEncoder => {
+        (Part::ControlNet, _) => load::controlnet(stored()).map(drop),
+        (Part::Redux, _) => ReduxProjector::load(stored()).map(drop),
+        (Part::ReduxEncoder, _) => {
+            Siglip::load(stored()).map(|net| _ = net.forward(g, vec![vec![0; 3 * net.side * net.side].into()]))
+        }
+        (Part::T5 | Part::Clip | Part::TextEncoder, _) => {
             load::text_encoder(stored(), part).map(|encoder| _ = encoder.forward(g, &[tokens]))
         }
         _ => load::vae(stored(), Decoder::load).and_then(|decoder| {
@@ -70,8 +77,9 @@ pub fn weights(bytes: &[u8]) -> bool {
 pub fn adapter(bytes: &[u8]) -> bool {
     static MODELS: LazyLock<[(Transformer, Targets); 2]> = LazyLock::new(|| {
         ["flux-dev:q8", "flux2-klein:bf16"].map(|tag| {
-            let shapes = synthetic::shapes_only(Tag::parse(tag).unwrap(), Part::Transformer);
-            let transformer = load::transformer(shapes, || unreachable!()).unwrap();
+            let tag = Tag::parse(tag).unwrap();
+            let shapes = synthetic::shapes_only(tag, Part::Transformer);
+            let transformer = load::transformer(shapes, tag.model.kind, || unreachable!()).unwrap();
             let targets = transformer.targets();
             (transformer, targets)
         })
@@ -178,9 +186,20 @@ fn step(g: &mut Graph, transformer: &Transformer) {
         times,
         1.0,
     );
-    let latent = g.state(DType::F32, GRID.tokens(), transformer.input_channels());
+    let latent = g.state(DType::F32, GRID.tokens(), transformer.latent_channels());
+    let extra = transformer.input_channels() - latent.cols;
+    let channels = (extra > 0).then(|| g.state(DType::F32, latent.rows, extra));
     let (modulations, precision) = (context.modulations, Precision::Exact);
-    let input = StepInput { context: &context, modulations, latent, precision, has_int8_attention: false };
+    let input = StepInput {
+        context: &context,
+        modulations,
+        latent,
+        channels,
+        reference_keys: None,
+        residuals: &[],
+        precision,
+        has_int8_attention: false,
+    };
     transformer.forward(g, input, Prompts::Positive);
 }
 
@@ -193,5 +212,11 @@ fn engine() -> Engine {
 }
 
 fn defaults() -> Defaults {
-    Defaults { request: Request::new("demo", ""), names_model: false, format: ImageFormat::Png, has_metadata: true }
+    Defaults {
+        request: Request::new("demo", ""),
+        steering: Default::default(),
+        names_model: false,
+        format: ImageFormat::Png,
+        has_metadata: true,
+    }
 }

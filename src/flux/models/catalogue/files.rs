@@ -80,8 +80,18 @@ impl From<Listing> for Component {
 impl Tag {
     /// Returns the transformer and then the other parts, with the unquantised encoder.
     pub fn components(self) -> impl Iterator<Item = (Part, &'static Component)> {
-        let shared = PUBLISHED.sets[&self.tier.set].iter().map(|(&part, component)| (part, component));
-        [(Part::Transformer, &PUBLISHED.transformers[&self.to_string()])].into_iter().chain(shared)
+        let sets = [&self.tier.set].into_iter().chain(&self.tier.add_ons).flat_map(|name| &PUBLISHED.sets[name]);
+        let transformer = &PUBLISHED.transformers[&self.tier.transformer.clone().unwrap_or_else(|| self.to_string())];
+        [(Part::Transformer, transformer)].into_iter().chain(sets.map(|(&part, component)| (part, component)))
+    }
+
+    /// Returns the ControlNet or Redux that it stands for, if any.
+    pub fn add_on(self) -> Option<Part> {
+        self.components().map(|(part, _)| part).find(|part| part.is_add_on())
+    }
+
+    pub fn component(self, part: Part) -> Option<&'static Component> {
+        self.components().find(|(own, _)| *own == part).map(|(_, component)| component)
     }
 
     /// Returns the quantised encoders that can stand in for its T5 or its Qwen3, best first.

@@ -16,6 +16,8 @@ pub use tag::Tag;
 
 /// The model that runs when none is named.
 pub const DEFAULT_MODEL: &str = "flux2-klein";
+/// The model whose Redux and SigLIP are used when none are named.
+pub const REDUX_MODEL: &str = "flux-redux";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -66,6 +68,20 @@ pub struct Tier {
     except: BTreeMap<String, DType>,
     /// The name of the set of files that it has besides its transformer.
     set: String,
+    /// The tag whose transformer it has, if it has none of its own.
+    transformer: Option<String>,
+    /// The name of a further set, which holds a ControlNet or Redux.
+    add_ons: Option<String>,
+    /// The sizes of that ControlNet.
+    pub controlnet: Option<ControlNetSizes>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ControlNetSizes {
+    pub format: DType,
+    pub blocks: Vec<usize>,
+    pub modes: usize,
 }
 
 impl Tier {

@@ -49,7 +49,7 @@ impl Tag {
         let word = word.to_ascii_lowercase().replace("4b", "").replace("9b", "-9b");
         let parts = Vec::from_iter(word.split(['-', '_']).filter(|part| !part.is_empty()));
         // These are words of many a prompt.
-        let is_telling = parts.iter().any(|part| !["base", "mix"].contains(part));
+        let is_telling = parts.iter().any(|part| !["base", "mix", "fill", "depth", "canny", "redux"].contains(part));
         Self::all().find(|tag| is_telling && parts.iter().all(|part| tag.model.name.split('-').any(|own| own == *part)))
     }
 
@@ -103,10 +103,11 @@ mod tests {
     }
 
     #[test]
-    fn there_are_53_tags_and_each_has_all_the_parts_of_its_family() {
-        assert_eq!(Tag::all().count(), 53);
+    fn there_are_73_tags_and_each_has_all_the_parts_of_its_family() {
+        assert_eq!(Tag::all().count(), 73);
         for tag in Tag::all() {
-            assert_eq!(tag.components().count(), if tag.model.name.starts_with("flux2") { 4 } else { 6 }, "{tag}");
+            let own = tag.components().filter(|(part, _)| !part.is_add_on());
+            assert_eq!(own.count(), if tag.model.name.starts_with("flux2") { 4 } else { 6 }, "{tag}");
         }
     }
 

@@ -2,16 +2,17 @@
 
 use super::comfy;
 use super::listing::Listing;
-use crate::flux::models::catalogue::{Sizes, Tag, Tier};
+use crate::flux::models::catalogue::{ControlNetSizes, Sizes, Tag, Tier};
 use crate::flux::models::{EncoderNetwork, ModelSpec, Part};
 use crate::flux::nn::encoder::{CLIP_TOKENS, LanguageSpec};
 use crate::flux::nn::timestep::EMBEDDING_SIZE;
 use crate::flux::nn::transformer::{BlockForm, BlockSpec};
 use crate::flux::nn::vae::{Normalisation, VaeSpec};
-use crate::tensor::DType::{BF16, F8_E4M3, F32, NVFP4};
+use crate::tensor::DType::{self, BF16, F8_E4M3, F32, NVFP4};
 use crate::tensor::op::HEAD_SIZE;
 
 const CLIP_WIDTH: usize = 768;
+const SIGLIP_WIDTH: usize = 1152;
 /// The width of all heads together, in T5, Qwen3 and Mistral alike.
 const ENCODER_QUERIES: usize = 4096;
 /// A real table has up to 151,936 rows, of which a prompt reads at most 512, on the host.
@@ -22,39 +23,70 @@ pub fn listing(tag: Tag, part: Part) -> Listing {
     match (part, spec.encoder.network) {
         (Part::Transformer, _) => transformer(spec, sizes, tag.tier),
         (Part::TextEncoder, EncoderNetwork::Language(language)) => language_model(language, sizes),
+        (Part::ControlNet, _) => controlnet(spec, sizes, tag.tier.controlnet.as_ref().expect("the tier has one")),
+        (Part::Redux, _) => redux(sizes),
+        (Part::ReduxEncoder, _) => siglip().in_f16(),
         (Part::T5, _) => t5(sizes).in_f16(),
         (Part::Clip, _) => clip().in_f16(),
         _ => vae(spec.vae),
     }
 }
 
-/// Lists a transformer's tensors under its first naming.
 fn transformer(model: &ModelSpec, sizes: &Sizes, tier: &Tier) -> Listing {
     let (spec, width, channels) = (&model.transformer, sizes.width, 4 * model.vae.channels);
+    let mut list = backbone(model, sizes, &sizes.blocks, tier.format, |layer| tier.format_of(layer));
+    for (name, rows) in [(spec.namings[0].last_modulation, 2 * width), (spec.namings[0].image_out, channels)] {
+        list.weight(name, BF16, &[rows, width]);
+        if spec.has_biases {
+            list.bias(name, rows);
+        }
+    }
+    list
+}
+
+fn controlnet(model: &ModelSpec, sizes: &Sizes, own: &ControlNetSizes) -> Listing {
+    let (mut list, width) = (backbone(model, sizes, &own.blocks, own.format, |_| own.format), sizes.width);
+    list.layer("controlnet_x_embedder", &[width, 4 * model.vae.channels]);
+    for (prefix, &count) in ["controlnet_blocks", "controlnet_single_blocks"].iter().zip(&own.blocks) {
+        (0..count).for_each(|number| list.layer(&format!("{prefix}.{number}"), &[width; 2]));
+    }
+    if own.modes > 0 {
+        list.weight("controlnet_mode_embedder", BF16, &[own.modes, width]);
+    }
+    list
+}
+
+/// Lists the input layers and so many `blocks` under the model's first naming. Most of their matrices are in `format`.
+fn backbone(
+    model: &ModelSpec,
+    sizes: &Sizes,
+    blocks: &[usize],
+    format: DType,
+    format_of: impl Fn(&str) -> DType,
+) -> Listing {
+    let (spec, width) = (&model.transformer, sizes.width);
     let (names, mlp) = (spec.namings[0], spec.mlp_ratio * width);
     let taps = if let EncoderNetwork::Language(language) = model.encoder.network { language.taps.len() } else { 1 };
     let (mut list, mut norms) = (Listing::default(), Vec::new());
     let mut linear = |name: &str, dtype, rows, cols| {
         match dtype {
             NVFP4 => comfy::nvfp4(&mut list, name, rows, cols),
-            F8_E4M3 if tier.format == NVFP4 => comfy::scaled_fp8(&mut list, name, rows, cols),
+            F8_E4M3 if format == NVFP4 => comfy::scaled_fp8(&mut list, name, rows, cols),
             _ => list.weight(name, dtype, &[rows, cols]),
         }
         if spec.has_biases {
             list.bias(name, rows);
         }
     };
-    linear(names.image_in, BF16, width, channels);
+    linear(names.image_in, BF16, width, model.input_channels(4 * model.vae.channels));
     linear(names.text_in, BF16, width, taps * sizes.encoder_width);
-    linear(names.last_modulation, BF16, 2 * width, width);
-    linear(names.image_out, BF16, channels, width);
     let guidance = spec.has_guidance.then_some((names.guidance_in, EMBEDDING_SIZE));
     let pooled = spec.has_pooled_text.then_some((names.vector_in, CLIP_WIDTH));
     for (embedder, inputs) in [(names.time_in, EMBEDDING_SIZE)].into_iter().chain(guidance).chain(pooled) {
         linear(&format!("{embedder}.{}", names.embedder_layers[0]), BF16, width, inputs);
         linear(&format!("{embedder}.{}", names.embedder_layers[1]), BF16, width, width);
     }
-    for ((BlockSpec { form, .. }, (prefix, sets)), &count) in spec.blocks.iter().zip(names.blocks).zip(&sizes.blocks) {
+    for ((BlockSpec { form, .. }, (prefix, sets)), &count) in spec.blocks.iter().zip(names.blocks).zip(blocks) {
         let (rows, cols) = match form {
             BlockForm::Serial => (vec![3 * width, spec.mlp as usize * mlp], vec![width, mlp]),
             BlockForm::Parallel => (vec![3 * width + spec.mlp as usize * mlp], vec![width + mlp]),
@@ -64,11 +96,11 @@ fn transformer(model: &ModelSpec, sizes: &Sizes, tier: &Tier) -> Listing {
             let inputs = set.inputs.iter().zip(&rows).map(|(name, &rows)| (name, rows, width));
             let outputs = set.outputs.iter().zip(&cols).map(|(name, &cols)| (name, width, cols));
             for (name, rows, cols) in inputs.chain(outputs) {
-                linear(&format!("{block}.{name}"), tier.format_of(name), rows, cols);
+                linear(&format!("{block}.{name}"), format_of(name), rows, cols);
             }
             if number == 0 || !spec.shares_modulation {
                 let name = set.modulation_of(spec.shares_modulation, &block, 0);
-                let dtype = if spec.shares_modulation { BF16 } else { tier.format_of(&name) };
+                let dtype = if spec.shares_modulation { BF16 } else { format_of(&name) };
                 linear(&name, dtype, form.modulation_vectors() * width, width);
             }
             norms.extend(set.norms.map(|norm| format!("{block}.{norm}")));
@@ -106,17 +138,24 @@ fn clip() -> Listing {
     let mut list = Listing::default();
     list.weight("embeddings.token_embedding", BF16, &[VOCABULARY, CLIP_WIDTH]);
     list.weight("embeddings.position_embedding", BF16, &[CLIP_TOKENS, CLIP_WIDTH]);
-    for layer in (0..12).map(|i| format!("encoder.layers.{i}")) {
-        for part in ["q", "k", "v", "out"] {
-            list.layer(&format!("{layer}.self_attn.{part}_proj"), &[CLIP_WIDTH; 2]);
-        }
-        list.layer(&format!("{layer}.mlp.fc1"), &[4 * CLIP_WIDTH, CLIP_WIDTH]);
-        list.layer(&format!("{layer}.mlp.fc2"), &[CLIP_WIDTH, 4 * CLIP_WIDTH]);
-        for norm in 1..=2 {
-            list.layer(&format!("{layer}.layer_norm{norm}"), &[CLIP_WIDTH]);
-        }
-    }
+    (0..12).for_each(|index| list.clip_layer(index, CLIP_WIDTH, 4 * CLIP_WIDTH));
     list.layer("final_layer_norm", &[CLIP_WIDTH]);
+    list
+}
+
+fn siglip() -> Listing {
+    let mut list = Listing::default();
+    list.layer("embeddings.patch_embedding", &[SIGLIP_WIDTH, 3, 14, 14]);
+    list.weight("embeddings.position_embedding", BF16, &[27 * 27, SIGLIP_WIDTH]);
+    (0..27).for_each(|index| list.clip_layer(index, SIGLIP_WIDTH, 4304));
+    list.layer("post_layernorm", &[SIGLIP_WIDTH]);
+    list
+}
+
+fn redux(sizes: &Sizes) -> Listing {
+    let (mut list, width) = (Listing::default(), sizes.encoder_width);
+    list.layer("redux_up", &[3 * width, SIGLIP_WIDTH]);
+    list.layer("redux_down", &[width, 3 * width]);
     list
 }
 
@@ -174,6 +213,14 @@ impl Listing {
         add("ffn_down", BF16, &[width, mlp]);
         add("attn_norm", F32, &[width]);
         add("ffn_norm", F32, &[width]);
+    }
+
+    fn clip_layer(&mut self, index: usize, width: usize, mlp: usize) {
+        let mut add = |name: &str, shape: &[usize]| self.layer(&format!("encoder.layers.{index}.{name}"), shape);
+        ["q", "k", "v", "out"].iter().for_each(|part| add(&format!("self_attn.{part}_proj"), &[width; 2]));
+        add("mlp.fc1", &[mlp, width]);
+        add("mlp.fc2", &[width, mlp]);
+        ["layer_norm1", "layer_norm2"].iter().for_each(|name| add(name, &[width]));
     }
 
     fn residual(&mut self, block: &str, to: usize, from: usize) {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::Precision;
 use crate::flux::models::catalogue::{Model, Sizes};
-use crate::flux::models::pipeline::{ImageGraph, Sampling};
-use crate::flux::models::{Condition, Conditioning, load};
+use crate::flux::models::pipeline::ImageGraph;
+use crate::flux::models::{Condition, Conditioning, Sampling, load};
 use crate::flux::nn::Grid;
 use crate::flux::nn::vae::Decoder;
 use crate::graph::Program;
@@ -64,10 +64,11 @@ fn narrow(name: &str) -> Tag {
 #[test]
 fn a_step_on_random_nvfp4_weights_moves_the_latent_and_keeps_it_finite() {
     for tag in ["flux-dev:nvfp4", "flux2-dev:nvfp4"].map(narrow) {
-        let transformer = load::transformer(network(tag, Part::Transformer), || unreachable!()).unwrap();
+        let transformer =
+            load::transformer(network(tag, Part::Transformer), tag.model.kind, || unreachable!()).unwrap();
         let decoder = load::vae(shapes_only(tag, Part::Vae), Decoder::load).unwrap();
         for precision in [Precision::Exact, Precision::Fp4] {
-            let usual = Sampling::new(tag.model.kind.spec(), Grid { width: 2, height: 2 }, 1, 4.0);
+            let usual = Sampling::new(tag.model.kind.spec(), Grid { width: 2, height: 2 }, &[1.0, 0.0], 4.0);
             let (sampling, text) = (Sampling { precision, ..usual }, Conditioning(vec![Condition::Text(4)]));
             let (adapters, at_load) = Default::default();
             let image = ImageGraph::new(Backend::Cpu, &transformer, &decoder, &adapters, &text, sampling, &at_load);

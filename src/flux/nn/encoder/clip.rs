@@ -1,14 +1,14 @@
 //! CLIP's text encoder, under the names of transformers or of OpenAI. FLUX.1 reads one row of it: that of the end
 //! token, after the final norm, with no projection.
 
+use super::clip_layer::{ClipLayer, ClipLayerNames, LayerNorm};
 use super::layer::{check_sizes, embed};
 use super::{TextEncoder, Tokens};
 use crate::Result;
 use crate::flux::nn::Pretrained;
-use crate::flux::nn::linear::LinearLayer;
 use crate::flux::nn::lora::{Target, Targets};
 use crate::graph::Graph;
-use crate::tensor::op::{Activation, Attention, NARROW_HEAD_SIZE, NormKind, RowNorm};
+use crate::tensor::op::{Activation, Attention, NARROW_HEAD_SIZE};
 use crate::tensor::{DType, HostTensor, View};
 
 pub const CLIP_TOKENS: usize = 77;
@@ -16,23 +16,8 @@ pub const CLIP_TOKENS: usize = 77;
 pub struct Clip {
     embedding: HostTensor,
     positions: HostTensor,
-    layers: Vec<Layer>,
-    final_norm: Norm,
-    epsilon: f32,
-}
-
-struct Layer {
-    attention_norm: Norm,
-    qkv: LinearLayer,
-    attention_out: LinearLayer,
-    mlp_norm: Norm,
-    mlp: [LinearLayer; 2],
-}
-
-/// A LayerNorm in the form of a modulation, whose scale is the gain less one.
-struct Norm {
-    shift: HostTensor,
-    scale: HostTensor,
+    layers: Vec<ClipLayer>,
+    final_norm: LayerNorm,
 }
 
 impl TextEncoder for Clip {
@@ -57,56 +42,38 @@ impl TextEncoder for Clip {
             table.read_row(ids[row] as usize, out);
             out.iter_mut().zip(positions.slice_rows(row..row + 1).values()).for_each(|(x, position)| *x += position);
         });
-        let [x, attended] = [(); 2].map(|()| g.activation(stream.rows, stream.cols));
         for layer in &self.layers {
-            self.norm(g, &layer.attention_norm, stream, x);
-            let qkv = layer.qkv.apply(g, x, Activation::Identity).chunks();
-            g.push(Attention { causal: true, ..Attention::new(qkv, NARROW_HEAD_SIZE, attended) });
-            layer.attention_out.add_to(g, attended, None, stream);
-
-            self.norm(g, &layer.mlp_norm, stream, x);
-            let hidden = layer.mlp[0].apply(g, x, Activation::QuickGelu);
-            layer.mlp[1].add_to(g, hidden, None, stream);
+            layer.add_to(g, stream, Activation::QuickGelu, |g, qkv, out| {
+                g.push(Attention { causal: true, ..Attention::new(qkv.chunks(), NARROW_HEAD_SIZE, out) });
+            });
         }
         let pooled = g.state(DType::BF16, 1, stream.cols);
-        self.norm(g, &self.final_norm, stream.row(stream.rows - 1), pooled)
+        self.final_norm.apply(g, stream.row(stream.rows - 1), pooled)
     }
 
     fn add_targets(&self, targets: &mut Targets) {
-        let norm = |norm: &Norm| Target::norm(&norm.scale, Some(&norm.shift));
         for names in [&TRANSFORMERS, &OPENAI] {
             for (index, layer) in self.layers.iter().enumerate() {
-                let mut add = |name: &str, target| targets.add(format!("{}.{index}.{name}", names.layers), target);
-                for (part, name) in names.qkv.iter().enumerate() {
-                    add(name, Target::layer(&layer.qkv).share(part, names.qkv.len()));
+                for (name, target) in layer.targets(&names.layer) {
+                    targets.add(format!("{}.{index}.{name}", names.layers), target);
                 }
-                add(names.attention_out, Target::layer(&layer.attention_out));
-                add(names.mlp[0], Target::layer(&layer.mlp[0]));
-                add(names.mlp[1], Target::layer(&layer.mlp[1]));
-                add(names.norms[0], norm(&layer.attention_norm));
-                add(names.norms[1], norm(&layer.mlp_norm));
             }
             targets.add(names.embedding, Target::table(&self.embedding));
             targets.add(names.positions.trim_end_matches(".weight"), Target::table(&self.positions));
-            targets.add(names.final_norm, norm(&self.final_norm));
+            targets.add(names.final_norm, self.final_norm.target());
         }
         targets.add_unused("text_projection");
     }
 }
 
 impl Clip {
-    fn norm(&self, g: &mut Graph, norm: &Norm, x: View, out: View) -> View {
-        let kind = NormKind::Modulated { shift: g.vector(&norm.shift), scale: g.vector(&norm.scale) };
-        g.push(RowNorm::new(x, kind, self.epsilon, out))
-    }
-
     pub fn load(mut stored: Pretrained) -> Result<Self> {
         stored.file.descend(&["text_model."]);
         let Pretrained { file, config } = &stored;
         let names = if file.has_prefix(OPENAI.layers) { &OPENAI } else { &TRANSFORMERS };
         let (vocabulary, width) = file.dimensions(&format!("{}.weight", names.embedding))?;
         let length = file.dimensions(names.positions)?.0.max(CLIP_TOKENS);
-        let mlp = file.dimensions(&format!("{}.0.{}.weight", names.layers, names.mlp[0]))?.0;
+        let mlp = file.dimensions(&format!("{}.0.{}.weight", names.layers, names.layer.mlp[0]))?.0;
         check_sizes(file, width, mlp)?;
         if !width.is_multiple_of(NARROW_HEAD_SIZE) {
             let cause = format!("has a width of {width}, which is not whole heads of {NARROW_HEAD_SIZE}");
@@ -115,29 +82,8 @@ impl Clip {
         config.confirm("num_attention_heads", width / NARROW_HEAD_SIZE)?;
         config.require("hidden_act", &["quick_gelu"], "Pass CLIP-L with --clip")?;
 
-        let norm = |name: &str| {
-            let less_one = |[gain]: [Vec<f32>; 1]| gain.iter().map(|gain| gain - 1.0).collect();
-            let scale = HostTensor::derive(width, [file.tensor(&format!("{name}.weight"), &[width])?], less_one);
-            Ok::<_, crate::Error>(Norm { shift: file.tensor(&format!("{name}.bias"), &[width])?, scale })
-        };
-        let layer = |index: usize| {
-            let name = |part: &str| format!("{}.{index}.{part}", names.layers);
-            let dense = |part: &str, shape| LinearLayer::read(file, &name(part), shape, true);
-            let qkv = match names.qkv {
-                [fused] => LinearLayer {
-                    weights: vec![file.tensor(&name(&format!("{fused}_weight")), &[3 * width, width])?],
-                    bias: Some(file.tensor(&name(&format!("{fused}_bias")), &[3 * width])?),
-                },
-                each => LinearLayer::stack(each.iter().map(|part| dense(part, [width; 2])))?,
-            };
-            Ok(Layer {
-                attention_norm: norm(&name(names.norms[0]))?,
-                qkv,
-                attention_out: dense(names.attention_out, [width; 2])?,
-                mlp_norm: norm(&name(names.norms[1]))?,
-                mlp: [dense(names.mlp[0], [mlp, width])?, dense(names.mlp[1], [width, mlp])?],
-            })
-        };
+        let epsilon = config.positive("layer_norm_eps")?.unwrap_or(1e-5);
+        let layer = |i| ClipLayer::read(file, &format!("{}.{i}", names.layers), &names.layer, [width, mlp], epsilon);
         let count = stored.count(names.layers, "num_hidden_layers", (width == 768).then_some(12))?;
         let positions = match names.positions.strip_suffix(".weight") {
             Some(table) => file.weight(table, &[length, width]),
@@ -147,8 +93,7 @@ impl Clip {
             embedding: file.weight(names.embedding, &[vocabulary, width])?,
             positions: positions?,
             layers: (0..count).map(layer).collect::<Result<_>>()?,
-            final_norm: norm(names.final_norm)?,
-            epsilon: config.positive("layer_norm_eps")?.unwrap_or(1e-5),
+            final_norm: LayerNorm::read(file, names.final_norm, width, epsilon)?,
         })
     }
 }
@@ -158,11 +103,7 @@ struct Names {
     /// The whole name of the tensor of position embeddings.
     positions: &'static str,
     layers: &'static str,
-    /// The names of Q, K and V: one layer for each, or the stem of one weight and one bias for all three.
-    qkv: &'static [&'static str],
-    attention_out: &'static str,
-    norms: [&'static str; 2],
-    mlp: [&'static str; 2],
+    layer: ClipLayerNames,
     final_norm: &'static str,
 }
 
@@ -170,10 +111,7 @@ const TRANSFORMERS: Names = Names {
     embedding: "embeddings.token_embedding",
     positions: "embeddings.position_embedding.weight",
     layers: "encoder.layers",
-    qkv: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    attention_out: "self_attn.out_proj",
-    norms: ["layer_norm1", "layer_norm2"],
-    mlp: ["mlp.fc1", "mlp.fc2"],
+    layer: ClipLayerNames::TRANSFORMERS,
     final_norm: "final_layer_norm",
 };
 
@@ -181,9 +119,11 @@ const OPENAI: Names = Names {
     embedding: "token_embedding",
     positions: "positional_embedding",
     layers: "transformer.resblocks",
-    qkv: &["attn.in_proj"],
-    attention_out: "attn.out_proj",
-    norms: ["ln_1", "ln_2"],
-    mlp: ["mlp.c_fc", "mlp.c_proj"],
+    layer: ClipLayerNames {
+        qkv: &["attn.in_proj"],
+        attention_out: "attn.out_proj",
+        norms: ["ln_1", "ln_2"],
+        mlp: ["mlp.c_fc", "mlp.c_proj"],
+    },
     final_norm: "ln_final",
 };

@@ -4,9 +4,11 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::ReduxInput;
 use crate::flux::nn::lora::Targets;
 use crate::graph::Graph;
-use crate::tensor::View;
+use crate::tensor::op::Convert;
+use crate::tensor::{DType, View};
 
 /// The longest prompt of any model.
 pub const MAX_TEXT_TOKENS: usize = 512;
@@ -57,6 +59,8 @@ pub struct EncoderInput {
 pub struct Text {
     pub sequence: EncoderInput,
     pub pooled: Option<EncoderInput>,
+    /// The pictures whose tokens follow those of the one prompt.
+    pub redux: Option<ReduxInput>,
 }
 
 /// What a transformer is told of the prompts, in BF16.
@@ -80,7 +84,13 @@ impl Text {
     }
 
     pub fn encoders(&self) -> Vec<Arc<dyn Any + Send + Sync>> {
-        self.inputs().map(|input| input.encoder.clone() as _).collect()
+        let redux = self.redux.iter().flat_map(|redux| [redux.encoder.clone() as _, redux.projector.clone() as _]);
+        self.inputs().map(|input| input.encoder.clone() as _).chain(redux).collect()
+    }
+
+    /// Returns how many tokens the transformer gets for each prompt.
+    pub fn lengths(&self) -> impl Iterator<Item = usize> {
+        self.sequence.prompts.iter().map(|tokens| tokens.ids.len() + self.redux.as_ref().map_or(0, ReduxInput::tokens))
     }
 
     pub fn targets(&self) -> Targets {
@@ -91,6 +101,11 @@ impl Text {
 
     pub fn forward(&self, g: &mut Graph) -> TextEmbeddings {
         let mut forward = |input: &EncoderInput| input.encoder.forward(g, &input.prompts);
-        TextEmbeddings { sequence: forward(&self.sequence), pooled: self.pooled.as_ref().map(forward) }
+        let (text, pooled) = (forward(&self.sequence), self.pooled.as_ref().map(forward));
+        let Some(redux) = &self.redux else { return TextEmbeddings { sequence: text, pooled } };
+        let sequence = g.state(DType::BF16, text.rows + redux.tokens(), text.cols);
+        g.push(Convert { x: text, out: sequence.slice_rows(0..text.rows) });
+        redux.forward(g, sequence.slice_rows(text.rows..sequence.rows));
+        TextEmbeddings { sequence, pooled }
     }
 }

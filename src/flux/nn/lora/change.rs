@@ -1,6 +1,5 @@
 //! What one adapter does to one layer, and how that is laid over the layer's tensors.
 
-use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use super::Target;
@@ -34,6 +33,8 @@ pub struct Change {
     pub magnitudes: Option<HostTensor>,
     /// The change to a norm's gain.
     pub gain: Option<HostTensor>,
+    /// The gain that replaces a norm's own, whatever the adapter's strength.
+    pub whole_gain: Option<HostTensor>,
     /// The changes to the bias, each with its scale.
     pub biases: Vec<(HostTensor, f32)>,
 }
@@ -137,14 +138,14 @@ impl Delta {
         Self { outer: None, inner, scale: self.scale }
     }
 
-    /// Returns the change to some columns. A Kronecker product has none to take until it is multiplied out.
-    fn slice_cols(&self, cols: Range<usize>) -> Self {
-        let right_of = |[left, right]: &[HostTensor; 2]| [left.clone(), right.slice_cols(cols.clone())];
+    /// Returns the change with its columns cut or padded by `f`. A Kronecker product must be multiplied out first.
+    fn map_cols(&self, f: impl Fn(&HostTensor) -> HostTensor) -> Self {
+        let right_of = |[left, right]: &[HostTensor; 2]| [left.clone(), f(right)];
         let inner = match &self.inner {
             _ if self.outer.is_some() => {
-                return Self { outer: None, inner: Factor::Whole(self.on_host().slice_cols(cols)), scale: 1.0 };
+                return Self { outer: None, inner: Factor::Whole(f(&self.on_host())), scale: 1.0 };
             }
-            Factor::Whole(matrix) => Factor::Whole(matrix.slice_cols(cols)),
+            Factor::Whole(matrix) => Factor::Whole(f(matrix)),
             Factor::LowRank(product) => Factor::LowRank(right_of(product)),
             Factor::Hadamard(products) => Factor::Hadamard(products.each_ref().map(right_of)),
         };
@@ -202,15 +203,24 @@ impl Delta {
 }
 
 impl Change {
+    /// Returns the change to the weight. One to the latent's columns alone leaves those of the conditioning as they are.
+    fn weight_for(&self, target: &Target) -> Option<Delta> {
+        let delta = self.weight.clone()?;
+        let is_narrow =
+            |&[_, cols]: &[usize; 2]| target.latent_cols == Some(delta.shape()[1]) && cols > delta.shape()[1];
+        let wider = target.shape().filter(is_narrow).filter(|_| self.magnitudes.is_none());
+        Some(wider.map_or(delta.clone(), |[_, cols]| delta.map_cols(|matrix| matrix.placed(DType::F32, 0, cols))))
+    }
+
     /// Returns its size and the target's, in words, if they differ.
     pub fn shape_mismatch(&self, target: &Target) -> Option<[String; 2]> {
         let describe =
             |shape: Option<[usize; 2]>| shape.map_or("a norm".into(), |[rows, cols]| format!("{rows}x{cols}"));
-        if let Some(delta) = self.weight.as_ref().filter(|delta| Some(delta.shape()) != target.shape()) {
+        if let Some(delta) = self.weight_for(target).filter(|delta| Some(delta.shape()) != target.shape()) {
             return Some([describe(Some(delta.shape())), describe(target.shape())]);
         }
         let biases = self.biases.iter().filter(|_| !target.biases.is_empty()).map(|(bias, _)| (bias, &target.biases));
-        let mut vectors = self.gain.iter().map(|gain| (gain, &target.gains)).chain(biases);
+        let mut vectors = self.gain.iter().chain(&self.whole_gain).map(|gain| (gain, &target.gains)).chain(biases);
         let (vector, runs) = vectors.find(|(vector, runs)| vector.cols != length(runs))?;
         Some([vector.cols, length(runs)].map(|length| format!("a vector of {length}")))
     }
@@ -222,6 +232,12 @@ impl Change {
 
     /// Adds the change to `adapters`. Its shapes must fit the target.
     pub fn apply(&self, target: &Target, strength: f32, adapters: &mut Adapters) {
+        for (gain, Run { tensor, .. }) in self.whole_gain.iter().zip(&target.gains) {
+            adapters.replace_vector(tensor, gain);
+        }
+        if strength == 0.0 {
+            return;
+        }
         let gain = self.gain.iter().map(|gain| (gain, 1.0, &target.gains));
         let biases = self.biases.iter().map(|(bias, scale)| (bias, *scale, &target.biases));
         for (vector, scale, runs) in gain.chain(biases) {
@@ -230,7 +246,7 @@ impl Change {
                 adapters.add_to_vector(tensor, range.start, change, strength * scale);
             }
         }
-        let (mut weight, mut magnitudes) = (self.weight.clone(), self.magnitudes.clone());
+        let (mut weight, mut magnitudes) = (self.weight_for(target), self.magnitudes.clone());
         if target.is_interleaved {
             weight = weight.map(|delta| delta.interleaved());
             magnitudes = magnitudes.map(|wanted| if wanted.rows > 1 { interleaved(&wanted) } else { wanted });
@@ -248,7 +264,12 @@ impl Change {
             let cols = end..end + part.cols;
             end = cols.end;
             let gain = gain.as_ref().map(|all| if all.cols > 1 { all.slice_cols(cols.clone()) } else { all.clone() });
-            delta.slice_cols(cols).add_to(&Target::matrix(part), gain, strength, adapters);
+            delta.map_cols(|matrix| matrix.slice_cols(cols.clone())).add_to(
+                &Target::matrix(part),
+                gain,
+                strength,
+                adapters,
+            );
         }
     }
 }

@@ -14,6 +14,8 @@ pub enum Role {
     Magnitude,
     Difference,
     BiasDifference,
+    /// A whole gain of the queries' or the keys' norm, which a control adapter has in place of the model's.
+    Gain,
     /// LoKr's first or second factor, whole.
     Kron(usize),
     /// The left or right half of such a factor.
@@ -57,6 +59,8 @@ const SUFFIXES: [(&str, Role); 28] = {
     ]
 };
 
+const HEAD_NORMS: [&str; 6] = [".query_norm", ".key_norm", ".norm_q", ".norm_k", ".norm_added_q", ".norm_added_k"];
+
 /// The prefixes that trainers put before a layer's name. Several may come one after another.
 const PREFIXES: [&str; 23] = [
     "pipe_dit_",
@@ -86,6 +90,10 @@ const PREFIXES: [&str; 23] = [
 
 /// Returns the layer, as it is spelt, and the role.
 pub fn split(key: &str) -> Option<(&str, Role)> {
+    let norm = key.strip_suffix(".scale").or(key.strip_suffix(".weight"));
+    if let Some(norm) = norm.filter(|norm| HEAD_NORMS.iter().any(|name| norm.ends_with(name))) {
+        return Some((norm, Role::Gain));
+    }
     let (stem, is_bias) =
         key.strip_suffix(".bias").map_or((key.strip_suffix(".weight").unwrap_or(key), false), |s| (s, true));
     let ending = |stem: &str| SUFFIXES.into_iter().find(|(suffix, _)| stem.ends_with(suffix));

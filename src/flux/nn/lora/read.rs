@@ -145,9 +145,10 @@ impl Group<'_> {
                 _ => change.weight = Some(Delta { outer: None, inner: Factor::Whole(difference), scale: 1.0 }),
             }
         }
+        change.whole_gain = self.take(Role::Gain)?;
         change.biases.extend(self.take(Role::BiasDifference)?.map(|bias| (bias, 1.0)));
-        if change.biases.iter().any(|(bias, _)| bias.rows > 1) {
-            return Err(self.damaged("has a bias that is not a vector"));
+        if change.biases.iter().map(|(bias, _)| bias).chain(&change.whole_gain).any(|vector| vector.rows > 1) {
+            return Err(self.damaged("has a bias or a gain that is not a vector"));
         }
         Ok(change)
     }

@@ -23,6 +23,8 @@ pub struct Target {
     /// The gains, which a norm has in place of matrices.
     pub gains: Vec<Run>,
     pub biases: Vec<Run>,
+    /// For the input layer, how many of its first columns read the latent. An adapter may change those alone.
+    pub latent_cols: Option<usize>,
     /// Whether its one matrix is an embedding, whose rows are looked up on the host.
     pub is_table: bool,
     /// Whether the two halves of each head's rows alternate, as llama.cpp stores Mistral's queries and keys.

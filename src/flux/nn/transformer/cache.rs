@@ -9,7 +9,7 @@
 //! So a step that leaves out nothing has the bits of a plain one.
 
 use super::{Prompts, StepInput, Transformer};
-use crate::graph::Graph;
+use crate::graph::{Graph, Phase};
 use crate::tensor::op::{AddScaled, Convert, Distance};
 use crate::tensor::{DType, View};
 
@@ -36,19 +36,18 @@ struct Branch {
 impl Transformer {
     /// Runs [`Self::forward`] for each of `passes`, with all blocks but the first in the segment's optional phase.
     pub fn forward_with_cache(&self, g: &mut Graph, input: StepInput, passes: &[Prompts]) -> (Vec<View>, StepCache) {
-        let StepInput { modulations, precision, .. } = input;
-        let mut branches = Vec::new();
+        let (modulations, mut branches) = (input.modulations, Vec::new());
         let passes = Vec::from_iter(passes.iter().map(|&prompts| {
             let pass = self.embed(g, input, prompts);
             let own = Vec::from_iter(pass.drawn.iter().map(|&x| Branch::new(g, x)));
-            self.run_blocks(g, &pass, &self.blocks[..1], precision);
+            self.run_blocks(g, &pass, 0..1, input);
             own.iter().for_each(|branch| branch.estimate(g));
             branches.extend(own);
             pass
         }));
-        g.optional(|g| {
+        g.in_phase(Phase::Optional, |g| {
             branches.iter().for_each(|branch| branch.begin_rest(g));
-            passes.iter().for_each(|pass| self.run_blocks(g, pass, &self.blocks[1..], precision));
+            passes.iter().for_each(|pass| self.run_blocks(g, pass, 1..self.backbone.blocks.len(), input));
             branches.iter().for_each(|branch| branch.end_rest(g));
         });
         let velocities = branches.iter().map(|branch| self.velocity(g, branch.out, modulations)).collect();

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::modulation::{Embedder, Modulator, Slot};
+use super::backbone::{Backbone, Block, WeightSet};
+use super::modulation::{Embedder, Modulator, Slot, Time};
 use super::names::{BlockNames, Names};
-use super::{Block, BlockForm, Mlp, Stream, Transformer, TransformerSpec, WeightSet};
+use super::{BlockForm, Mlp, Stream, Transformer, TransformerSpec};
 use crate::Result;
 use crate::flux::nn::linear::LinearLayer;
 use crate::flux::nn::lora::Targets;
@@ -27,7 +28,36 @@ impl Transformer {
         embedders: Option<&Checkpoint>,
         published: Option<&[usize]>,
     ) -> Result<Self> {
-        let Pretrained { file, config } = stored;
+        let (file, names) = (&stored.file, spec.names_in(&stored.file));
+        // A pruned model has fewer blocks, and no config to say so.
+        let found: usize = names.blocks.iter().map(|(prefix, _)| file.count(prefix)).sum();
+        let published = published.filter(|counts| found + MOST_BLOCKS_LOST >= counts.iter().sum());
+        let count = |kind: usize| {
+            stored.count(names.blocks[kind].0, spec.blocks[kind].count_key, published.map(|counts| counts[kind]))
+        };
+        let mut backbone = Backbone::load(stored, spec, width, embedders, count)?;
+
+        let reader = Reader { file, spec, names, width };
+        let last = reader.linear(names.last_modulation, 2 * width, width)?.halves();
+        let shift_then_scale = [names.last_shift_half, 1 - names.last_shift_half].map(|half| Ok(last[half].clone()));
+        Ok(Self {
+            last_modulation: backbone.modulator.add(LinearLayer::stack(shift_then_scale)?, Time::Step),
+            image_out: reader.linear(names.image_out, reader.dimensions_of(names.image_out)?.0, width)?,
+            backbone,
+            unadapted: Default::default(),
+        })
+    }
+}
+
+impl Backbone {
+    /// Loads the input layers, and `count(kind)` blocks of each kind.
+    pub fn load(
+        Pretrained { file, config }: &Pretrained,
+        spec: &'static TransformerSpec,
+        width: usize,
+        embedders: Option<&Checkpoint>,
+        count: impl Fn(usize) -> Result<usize>,
+    ) -> Result<Self> {
         let own = Reader { file, spec, names: spec.names_in(file), width };
         let (stem, names) =
             (embedders.map_or(own, |file| Reader { file, names: spec.names_in(file), ..own }), own.names);
@@ -53,31 +83,23 @@ impl Transformer {
             return Err(config.error("guidance_embeds", cause));
         }
 
-        // A pruned model has fewer blocks, and no config to say so.
-        let found: usize = names.blocks.iter().map(|(prefix, _)| file.count(prefix)).sum();
-        let published = published.filter(|counts| found + MOST_BLOCKS_LOST >= counts.iter().sum());
         let mut reader = BlockReader { reader: own, modulator: stem.modulator()?, slots: HashMap::new(), mlp };
         let mut blocks = Vec::new();
-        for (kind, (block, (prefix, _))) in spec.blocks.iter().zip(names.blocks).enumerate() {
-            for number in 0..stored.count(prefix, block.count_key, published.map(|counts| counts[kind]))? {
+        for kind in 0..spec.blocks.len() {
+            for number in 0..count(kind)? {
                 blocks.push(reader.block(kind, number)?);
             }
         }
-        let last = own.linear(names.last_modulation, 2 * width, width)?.halves();
-        let shift_then_scale = [names.last_shift_half, 1 - names.last_shift_half].map(|half| Ok(last[half].clone()));
-        let transformer = Self {
+        let backbone = Self {
             spec,
             image_in: stem.linear(stem.names.image_in, width, channels)?,
             text_in: own.linear(names.text_in, width, text_width)?,
             blocks,
-            last_modulation: reader.modulator.add(LinearLayer::stack(shift_then_scale)?),
             modulator: reader.modulator,
-            image_out: own.linear(names.image_out, own.dimensions_of(names.image_out)?.0, width)?,
             rope: rope(config, spec)?,
             epsilon: config.positive("eps")?.unwrap_or(1e-6),
-            unadapted: Default::default(),
         };
-        check_all_read(file, names, &transformer.targets()).map(|()| transformer)
+        check_all_read(file, names, &backbone.targets()).map(|()| backbone)
     }
 }
 
@@ -146,7 +168,7 @@ impl Reader<'_> {
 struct BlockReader<'a> {
     reader: Reader<'a>,
     modulator: Modulator,
-    slots: HashMap<String, Slot>,
+    slots: HashMap<(String, Time), Slot>,
     mlp: usize,
 }
 
@@ -188,8 +210,13 @@ impl BlockReader<'_> {
         let outputs = names.outputs.iter().zip(cols).map(|(name, cols)| linear(name, width, cols));
         let modulated = |(index, &stream)| {
             let name = names.modulation_of(spec.shares_modulation, block, index);
-            let layer = reader.linear(&name, form.modulation_vectors() * width, width)?;
-            Ok((stream, *self.slots.entry(name).or_insert_with(|| self.modulator.add(layer))))
+            let time = if spec.clean_streams.contains(&stream) { Time::Zero } else { Time::Step };
+            // One layer may serve at both times, and must then be the same tensors, for adapters to find.
+            let layer = match self.slots.get(&(name.clone(), Time::Step)) {
+                Some(&slot) => self.modulator.layer(slot).clone(),
+                None => reader.linear(&name, form.modulation_vectors() * width, width)?,
+            };
+            Ok((stream, *self.slots.entry((name, time)).or_insert_with(|| self.modulator.add(layer, time))))
         };
         Ok(WeightSet {
             qkv,

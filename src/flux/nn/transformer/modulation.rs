@@ -15,7 +15,14 @@ pub struct Modulator {
     guidance_in: Option<Embedder>,
     vector_in: Option<Embedder>,
     /// The modulation layers, whose outputs lie side by side in the table.
-    layers: Vec<LinearLayer>,
+    layers: Vec<(LinearLayer, Time)>,
+}
+
+/// The noise level that a modulation is for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Time {
+    Step,
+    Zero,
 }
 
 /// One layer's columns in the table.
@@ -44,14 +51,14 @@ impl Modulator {
         Self { time_in, guidance_in, vector_in, layers: vec![] }
     }
 
-    pub fn add(&mut self, layer: LinearLayer) -> Slot {
+    pub fn add(&mut self, layer: LinearLayer, time: Time) -> Slot {
         let start = self.cols();
-        self.layers.push(layer);
+        self.layers.push((layer, time));
         Slot { layer: self.layers.len() - 1, start, end: self.cols() }
     }
 
     pub fn layer(&self, slot: Slot) -> &LinearLayer {
-        &self.layers[slot.layer]
+        &self.layers[slot.layer].0
     }
 
     /// Returns the embedders of time, guidance and the pooled text.
@@ -64,14 +71,19 @@ impl Modulator {
     }
 
     fn cols(&self) -> usize {
-        self.layers.iter().map(LinearLayer::rows).sum()
+        self.layers.iter().map(|(layer, _)| layer.rows()).sum()
     }
 
     /// Returns the FP32 table, with a row for each of `times`, which are the embeddings of noise levels.
     pub fn table(&self, g: &mut Graph, times: View, guidance: f32, pooled: Option<View>) -> View {
         let vector = self.vector(g, times, guidance, pooled);
+        let at_zero = self.layers.iter().any(|(_, time)| *time == Time::Zero).then(|| {
+            let zeros = g.constant(timestep::embed(vec![0.0; times.rows]));
+            self.vector(g, zeros, guidance, pooled)
+        });
         let (table, mut end) = (g.state(DType::F32, times.rows, self.cols()), 0);
-        for layer in &self.layers {
+        for (layer, time) in &self.layers {
+            let vector = at_zero.filter(|_| *time == Time::Zero).unwrap_or(vector);
             end += layer.rows();
             layer.apply_into(g, vector, Activation::Identity, table.slice_cols(end - layer.rows()..end));
         }

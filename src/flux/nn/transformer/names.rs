@@ -18,7 +18,7 @@ pub struct Names {
 #[derive(Clone, Copy)]
 pub struct BlockNames {
     pub modulation: &'static str,
-    /// The whole name of each stream's modulation, in a model whose blocks share them.
+    /// The whole name of each stream's modulation, in a model whose blocks share them. The last serves any others.
     pub shared_modulations: &'static [&'static str],
     /// The matrices that give Q, K, V and the MLP's input: one for all, one for QKV and one for the MLP, or four.
     pub inputs: &'static [&'static str],
@@ -33,7 +33,8 @@ pub struct BlockNames {
 impl BlockNames {
     /// Returns the whole name of the modulation of one of its streams in `block`.
     pub fn modulation_of(&self, is_shared: bool, block: &str, stream: usize) -> String {
-        if is_shared { self.shared_modulations[stream].into() } else { format!("{block}.{}", self.modulation) }
+        let shared = self.shared_modulations[stream.min(self.shared_modulations.len() - 1)];
+        if is_shared { shared.into() } else { format!("{block}.{}", self.modulation) }
     }
 }
 
@@ -72,7 +73,7 @@ const BFL_IMAGE: BlockNames = BlockNames {
 
 const BFL_SINGLE: BlockNames = BlockNames {
     modulation: "modulation.lin",
-    shared_modulations: &["single_stream_modulation.lin"; 2],
+    shared_modulations: &["single_stream_modulation.lin"],
     inputs: &["linear1"],
     norms: ["norm.query_norm", "norm.key_norm"],
     outputs: &["linear2"],
@@ -115,7 +116,7 @@ const IMAGE_1: BlockNames = BlockNames {
 
 const SINGLE_1: BlockNames = BlockNames {
     modulation: "norm.linear",
-    shared_modulations: &["single_stream_modulation.linear"; 2],
+    shared_modulations: &["single_stream_modulation.linear"],
     inputs: &["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"],
     outputs: &["proj_out"],
     other_attention_out: &[],

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::Stream;
+use super::backbone::Backbone;
 use crate::graph::Graph;
 use crate::tensor::View;
-use crate::tensor::op::{Attention, HEAD_SIZE};
+use crate::tensor::op::{Attention, Convert, HEAD_SIZE};
 
 /// A token's place on each axis of RoPE. A model with fewer axes reads only the first.
 pub type Position = [f32; 4];
@@ -48,55 +49,137 @@ impl Prompts {
     }
 }
 
+/// How a pass treats the references.
+pub enum References {
+    /// They attend to all that the image does.
+    Joint,
+    /// They attend only to each other.
+    Isolated,
+    /// They have no rows. Each block's keys and values are read from here.
+    Kept(Vec<View>),
+    /// They are the only rows. Each block's keys and values are written here.
+    Recorded(Vec<View>),
+}
+
 pub struct Pass {
     pub x: View,
     pub rope: View,
     pub modulations: View,
     /// Each run of rows, and the stream that it belongs to.
     pub streams: Vec<(Stream, Range<usize>)>,
+    /// Which tokens of the image and its references have rows.
+    pub tokens: Range<usize>,
     /// The rows of the image itself, for each prompt.
     pub drawn: Vec<View>,
     pub has_int8_attention: bool,
+    pub references: References,
     /// The first row of the positive prompt. No row attends across it.
-    middle: usize,
+    pub middle: usize,
 }
 
 impl Pass {
     pub fn new(
         g: &mut Graph,
+        backbone: &Backbone,
         positions: &Positions,
         prompts: Prompts,
+        references: References,
         rope: View,
         modulations: View,
-        width: usize,
     ) -> Self {
-        let (texts, image) = (&positions.prompts, positions.image.len());
-        let [before, negative] = if prompts == Prompts::Positive { [0; 2] } else { [image, texts[0].len()] };
-        let [positive, after] =
-            if prompts == Prompts::Negative { [0; 2] } else { [texts[texts.len() - 1].len(), image] };
-        let (middle, text_end) = (before + negative, before + negative + positive);
-        let all =
-            [(Stream::Image, 0..before), (Stream::Text, before..text_end), (Stream::Image, text_end..text_end + after)];
-        let streams = Vec::from_iter(all.into_iter().filter(|(_, rows)| !rows.is_empty()));
-        let x = g.activation(text_end + after, width);
+        let (texts, drawn) = (&positions.prompts, positions.drawn_tokens);
+        let tokens = if matches!(references, References::Kept(_)) { drawn } else { positions.image.len() };
+        let own = if backbone.spec.has_reference_stream() { drawn } else { tokens };
+        let pictures = |is_there: bool| {
+            [(Stream::Image, own), (Stream::Reference, tokens - own)].into_iter().filter(move |_| is_there)
+        };
+        let [has_negative, has_positive] = [Prompts::Positive, Prompts::Negative].map(|other| prompts != other);
+        let negative = if has_negative { texts[0].len() } else { 0 };
+        let positive = if has_positive { texts[texts.len() - 1].len() } else { 0 };
+        let all = pictures(has_negative).chain([(Stream::Text, negative + positive)]).chain(pictures(has_positive));
+        let mut end = 0;
+        let streams = Vec::from_iter(all.filter(|&(_, rows)| rows > 0).map(|(stream, rows)| {
+            end += rows;
+            (stream, end - rows..end)
+        }));
+        let x = g.activation(end, backbone.width());
         let images = streams.iter().filter(|(stream, _)| *stream == Stream::Image);
-        let drawn = images.map(|(_, rows)| x.slice_rows(rows.start..rows.start + positions.drawn_tokens)).collect();
-        Self { x, rope: prompts.share(rope, x.rows), modulations, streams, drawn, has_int8_attention: false, middle }
+        Self {
+            x,
+            rope: prompts.share(rope.slice_rows(0..rope.rows - (positions.image.len() - tokens)), x.rows),
+            modulations,
+            drawn: images.map(|(_, rows)| x.slice_rows(rows.start..rows.start + drawn)).collect(),
+            streams,
+            tokens: 0..tokens,
+            has_int8_attention: false,
+            references,
+            middle: if has_negative { tokens + negative } else { 0 },
+        }
+    }
+
+    /// Makes a pass over the references alone, which records their keys and values.
+    pub fn of_references(
+        g: &mut Graph,
+        positions: &Positions,
+        keys: &[View],
+        rope: View,
+        modulations: View,
+        has_int8_attention: bool,
+    ) -> Self {
+        let x = g.activation(keys[0].rows, keys[0].cols / 2);
+        Self {
+            x,
+            rope: Prompts::Positive.share(rope, x.rows),
+            modulations,
+            streams: vec![(Stream::Reference, 0..x.rows)],
+            tokens: positions.drawn_tokens..positions.image.len(),
+            drawn: vec![],
+            has_int8_attention,
+            references: References::Recorded(keys.into()),
+            middle: 0,
+        }
+    }
+
+    /// Adds a block's queries, keys and values. Rows for any keys that are kept follow the pass's own.
+    pub fn new_qkv(&self, g: &mut Graph) -> View {
+        let kept = if let References::Kept(keys) = &self.references { keys[0].rows } else { 0 };
+        g.activation(self.x.rows + kept, 3 * self.x.cols)
     }
 
     /// Within each prompt, all the rows of `runs` attend together. They must be neighbours there.
     pub fn attend<'a>(
         &self,
         g: &mut Graph,
+        block: usize,
         runs: impl Iterator<Item = &'a Range<usize>> + Clone,
         qkv: View,
         out: View,
     ) {
+        let attend = |g: &mut Graph, queries: Range<usize>, keys: Range<usize>| {
+            let ([q, ..], [_, k, v]) = (qkv.slice_rows(queries.clone()).chunks::<3>(), qkv.slice_rows(keys).chunks());
+            let attention = Attention::new([q, k, v], HEAD_SIZE, out.slice_rows(queries));
+            g.push(Attention { is_int8: self.has_int8_attention, ..attention });
+        };
+        let keys_and_values = qkv.slice_cols(self.x.cols..qkv.cols);
         for prompt in [0..self.middle, self.middle..self.x.rows] {
             let own = runs.clone().map(|rows| rows.start.max(prompt.start)..rows.end.min(prompt.end));
             let rows = own.filter(|rows| !rows.is_empty()).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
-            if let Some([qkv, out]) = rows.map(|rows| [qkv, out].map(|view| view.slice_rows(rows.clone()))) {
-                g.push(Attention { is_int8: self.has_int8_attention, ..Attention::new(qkv.chunks(), HEAD_SIZE, out) });
+            let Some(rows) = rows else { continue };
+            // A model that isolates its references follows one prompt, so they are the last rows.
+            match (&self.references, self.streams.last()) {
+                (References::Kept(keys), _) => {
+                    g.push(Convert { x: keys[block], out: keys_and_values.slice_rows(rows.end..qkv.rows) });
+                    attend(g, rows.clone(), rows.start..qkv.rows);
+                }
+                (References::Recorded(keys), _) => {
+                    g.push(Convert { x: keys_and_values, out: keys[block] });
+                    attend(g, rows.clone(), rows);
+                }
+                (References::Isolated, Some((Stream::Reference, references))) => {
+                    attend(g, rows.start..references.start, rows);
+                    attend(g, references.clone(), references.clone());
+                }
+                _ => attend(g, rows.clone(), rows),
             }
         }
     }

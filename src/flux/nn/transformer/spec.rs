@@ -13,6 +13,10 @@ pub struct TransformerSpec {
     pub has_biases: bool,
     /// Whether all blocks of a kind share their modulations.
     pub shares_modulation: bool,
+    /// The streams that are modulated as at a noise level of 0, whatever the step's.
+    pub clean_streams: &'static [Stream],
+    /// Whether references attend only to each other. Their keys and values are then the same in every step.
+    pub isolates_references: bool,
     pub has_guidance: bool,
     pub has_pooled_text: bool,
     /// How many of a head's dimensions each axis of a position turns.
@@ -23,6 +27,10 @@ pub struct TransformerSpec {
 }
 
 impl TransformerSpec {
+    pub fn has_reference_stream(&self) -> bool {
+        self.blocks.iter().flat_map(|block| block.weight_sets).any(|streams| streams.contains(&Stream::Reference))
+    }
+
     pub fn names_in(&self, file: &Checkpoint) -> &'static Names {
         if file.is_nunchaku() && self.has_biases {
             return &NUNCHAKU;
@@ -65,11 +73,13 @@ impl BlockForm {
     }
 }
 
-/// A run of tokens that may have weights and a modulation of its own. References are part of the image's.
+/// A run of tokens that may have weights and a modulation of its own.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
     Text,
     Image,
+    /// The references, in a model whose blocks name this stream. Otherwise they are part of the image's.
+    Reference,
 }
 
 /// The kind of MLP. Its value is how many rows of the first layer give each hidden value.

@@ -1,10 +1,27 @@
 //! The transformer's layers under every name that adapters use, whichever naming its own file had.
 
+use super::Transformer;
+use super::backbone::{Backbone, Block, WeightSet};
 use super::names::{BlockNames, Names};
-use super::{Block, Transformer, WeightSet};
 use crate::flux::nn::lora::{Target, Targets};
 
 impl Transformer {
+    pub fn targets(&self) -> Targets {
+        let mut targets = self.backbone.targets();
+        // The loaded layer has the shift first.
+        let last = Target::layer(self.backbone.modulator.layer(self.last_modulation));
+        for names in self.backbone.spec.namings {
+            let [first, second] = [names.last_shift_half, 1 - names.last_shift_half].map(|half| last.share(half, 2));
+            targets.add(names.last_modulation, first.then(second));
+            targets.add(names.image_out, Target::layer(&self.image_out));
+            let latent_cols = Some(self.latent_channels());
+            targets.add(names.image_in, Target { latent_cols, ..Target::layer(&self.backbone.image_in) });
+        }
+        targets
+    }
+}
+
+impl Backbone {
     pub fn targets(&self) -> Targets {
         let mut targets = Targets::default();
         for names in self.spec.namings {
@@ -20,20 +37,13 @@ impl Transformer {
     }
 
     fn add_stem(&self, targets: &mut Targets, names: &Names) {
-        let layers = [&self.image_in, &self.text_in, &self.image_out];
-        for (name, layer) in [names.image_in, names.text_in, names.image_out].into_iter().zip(layers) {
-            targets.add(name, Target::layer(layer));
-        }
+        targets.add(names.text_in, Target::layer(&self.text_in));
         let embedders = [names.time_in, names.guidance_in, names.vector_in];
         for (name, embedder) in embedders.iter().zip(self.modulator.embedders()) {
             for (part, layer) in names.embedder_layers.iter().zip(embedder.into_iter().flatten()) {
                 targets.add(format!("{name}.{part}"), Target::layer(layer));
             }
         }
-        // The loaded layer has the shift first.
-        let last = Target::layer(self.modulator.layer(self.last_modulation));
-        let [first, second] = [names.last_shift_half, 1 - names.last_shift_half].map(|half| last.share(half, 2));
-        targets.add(names.last_modulation, first.then(second));
     }
 
     fn add_weight_set(&self, targets: &mut Targets, block: &str, names: &BlockNames, weights: &WeightSet) {

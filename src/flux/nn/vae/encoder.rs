@@ -23,11 +23,12 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    /// Converts an RGB picture to the input of [`Self::forward`].
-    pub fn input(rgb: &[u8]) -> Vec<u8> {
+    /// Converts an RGB picture to the input of [`Self::forward`]. Each pixel that is a hole becomes exactly zero.
+    pub fn input(rgb: &[u8], holes: &[bool]) -> Vec<u8> {
         let levels: [_; 256] = std::array::from_fn(|byte| half::bf16::from_f32(byte as f32 / 127.5 - 1.0));
         let mut input = vec![0; rgb.len() / 3 * DType::BF16.bytes(PIXEL_CHANNELS)];
-        for (to, pixel) in input.chunks_mut(DType::BF16.bytes(PIXEL_CHANNELS)).zip(rgb.chunks(3)) {
+        let pixels = input.chunks_mut(DType::BF16.bytes(PIXEL_CHANNELS)).zip(rgb.chunks(3)).enumerate();
+        for (_, (to, pixel)) in pixels.filter(|(index, _)| holes.get(*index) != Some(&true)) {
             to.chunks_mut(2)
                 .zip(pixel)
                 .for_each(|(to, &byte)| to.copy_from_slice(&levels[usize::from(byte)].to_le_bytes()));

@@ -1,0 +1,178 @@
+//! The whole transformer: a backbone, and the last layer that reads a velocity from it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Stream;
+use super::backbone::Backbone;
+use super::modulation::Slot;
+use super::pass::{Pass, Positions, Prompts, References};
+use crate::Precision;
+use crate::flux::nn::encoder::TextEmbeddings;
+use crate::flux::nn::linear::LinearLayer;
+use crate::graph::Graph;
+use crate::graph::adapters::Adapters;
+use crate::tensor::op::{Activation, AddScaled, Convert};
+use crate::tensor::{DType, HostTensor, View};
+
+pub struct Transformer {
+    pub(super) backbone: Backbone,
+    /// The shift and the scale of the final norm.
+    pub(super) last_modulation: Slot,
+    pub(super) image_out: LinearLayer,
+    /// The adapters of a request that has none. They keep what graphs derive from low-bit weights for the next request.
+    pub unadapted: Arc<Adapters>,
+}
+
+/// All that does not depend on the latent.
+pub struct Context {
+    text: View,
+    positions: Positions,
+    rope: View,
+    /// A row for each noise level.
+    pub modulations: View,
+}
+
+impl Context {
+    /// Returns how many tokens the image has, without its references.
+    pub fn drawn_tokens(&self) -> usize {
+        self.positions.drawn_tokens
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct StepInput<'a> {
+    pub context: &'a Context,
+    /// The step's row of the context's modulations.
+    pub modulations: View,
+    /// The FP32 tokens of the image and of its references.
+    pub latent: View,
+    /// The FP32 conditioning that follows the latent's own channels in each token.
+    pub channels: Option<View>,
+    /// For each block, where the references' keys and values are kept, if they are.
+    pub reference_keys: Option<&'a [View]>,
+    /// What ControlNets add to the image's rows, each with the index of the block that it follows.
+    pub residuals: &'a [(usize, View)],
+    /// The precision of the blocks.
+    pub precision: Precision,
+    pub has_int8_attention: bool,
+}
+
+impl Transformer {
+    pub fn width(&self) -> usize {
+        self.backbone.width()
+    }
+
+    pub fn input_channels(&self) -> usize {
+        self.backbone.image_in.cols()
+    }
+
+    /// Gives its input layer more columns, all zero, for a control adapter to fill.
+    pub fn widen_input(&mut self, channels: usize) {
+        let weight = &mut self.backbone.image_in.weights[0];
+        *weight = weight.placed(DType::BF16, 0, channels);
+    }
+
+    /// Returns the columns of a latent token, which are those of the velocity.
+    pub fn latent_channels(&self) -> usize {
+        self.image_out.rows()
+    }
+
+    pub fn text_width(&self) -> usize {
+        self.backbone.text_in.cols()
+    }
+
+    pub fn pooled_width(&self) -> Option<usize> {
+        self.backbone.modulator.pooled_width()
+    }
+
+    /// Returns the matrices of its blocks, without those of their modulation.
+    pub fn block_matrices(&self) -> impl Iterator<Item = &HostTensor> {
+        let sets = self.backbone.blocks.iter().flat_map(|block| &block.weight_sets);
+        sets.flat_map(|set| [&set.qkv, &set.mlp_in].into_iter().chain(&set.outputs)).flat_map(|layer| &layer.weights)
+    }
+
+    /// Computes the context of a render. `times` embeds the noise levels at which [`Self::forward`] will run.
+    pub fn prepare(
+        &self,
+        g: &mut Graph,
+        text: TextEmbeddings,
+        positions: Positions,
+        times: View,
+        guidance: f32,
+    ) -> Context {
+        let Backbone { text_in, modulator, .. } = &self.backbone;
+        let (pooled, text) = (text.pooled, text_in.apply(g, text.sequence, Activation::Identity));
+        let rope = self.backbone.rope_table(g, &positions);
+        Context { text, positions, rope, modulations: modulator.table(g, times, guidance, pooled) }
+    }
+
+    /// Returns the image's velocity for each of `prompts`.
+    pub fn forward(&self, g: &mut Graph, input: StepInput, prompts: Prompts) -> Vec<View> {
+        let pass = self.embed(g, input, prompts);
+        self.run_blocks(g, &pass, 0..self.backbone.blocks.len(), input);
+        pass.drawn.iter().map(|&x| self.velocity(g, x, input.modulations)).collect()
+    }
+
+    /// Adds a place in each block for the keys and values of so many reference tokens.
+    pub fn new_reference_keys(&self, g: &mut Graph, tokens: usize) -> Vec<View> {
+        self.backbone.blocks.iter().map(|_| g.state(DType::BF16, tokens, 2 * self.width())).collect()
+    }
+
+    /// Runs the references alone, and writes each block's keys and values to `keys`. They depend on neither the prompt
+    /// nor the step, so any row of the modulations will do.
+    pub fn record_references(&self, g: &mut Graph, input: StepInput, keys: &[View]) {
+        let Context { positions, rope, modulations, .. } = input.context;
+        let pass = Pass::of_references(g, positions, keys, *rope, modulations.row(0), input.has_int8_attention);
+        self.embed_streams(g, &pass, input, Prompts::Positive);
+        self.run_blocks(g, &pass, 0..self.backbone.blocks.len(), input);
+    }
+
+    pub(super) fn embed(&self, g: &mut Graph, input: StepInput, prompts: Prompts) -> Pass {
+        let (Context { positions, rope, .. }, spec) = (input.context, self.backbone.spec);
+        let references = match input.reference_keys {
+            Some(keys) => References::Kept(keys.into()),
+            None if spec.isolates_references => References::Isolated,
+            None => References::Joint,
+        };
+        let pass = Pass::new(g, &self.backbone, positions, prompts, references, *rope, input.modulations);
+        let pass = Pass { has_int8_attention: input.has_int8_attention, ..pass };
+        self.embed_streams(g, &pass, input, prompts);
+        pass
+    }
+
+    fn embed_streams(&self, g: &mut Graph, pass: &Pass, input: StepInput, prompts: Prompts) {
+        let latent = input.latent.slice_rows(pass.tokens.clone());
+        let rounded = g.activation(latent.rows, self.input_channels());
+        g.push(Convert { x: latent, out: rounded.slice_cols(0..latent.cols) });
+        if let Some(x) = input.channels {
+            g.push(Convert { x, out: rounded.slice_cols(latent.cols..rounded.cols) });
+        }
+        for (stream, rows) in &pass.streams {
+            let out = pass.x.slice_rows(rows.clone());
+            let mut project =
+                |tokens| self.backbone.image_in.apply_into(g, rounded.slice_rows(tokens), Activation::Identity, out);
+            match stream {
+                Stream::Image => project(0..rows.len()),
+                Stream::Reference => project(rounded.rows - rows.len()..rounded.rows),
+                Stream::Text => g.push(Convert { x: prompts.share(input.context.text, rows.len()), out }),
+            };
+        }
+    }
+
+    pub(super) fn run_blocks(&self, g: &mut Graph, pass: &Pass, blocks: Range<usize>, input: StepInput) {
+        for index in blocks {
+            self.backbone.run_block(g, pass, index, input.precision);
+            for &(_, y) in input.residuals.iter().filter(|(block, _)| *block == index) {
+                pass.drawn.iter().for_each(|&x| _ = g.push(AddScaled { x, y, factor: 1.0, out: x }));
+            }
+        }
+    }
+
+    pub(super) fn velocity(&self, g: &mut Graph, x: View, modulations: View) -> View {
+        let ([shift, scale], normed) = (self.last_modulation.of(modulations).chunks(), g.activation(x.rows, x.cols));
+        self.backbone.norm(g, x, shift, scale, normed);
+        let velocity = g.temporary(DType::F32, x.rows, self.latent_channels());
+        self.image_out.apply_into(g, normed, Activation::Identity, velocity)
+    }
+}
