@@ -12,6 +12,7 @@ pub const DEV: ModelSpec = ModelSpec {
         family: "flux",
         guidance: Guidance::Embedded,
         text_tokens: 512,
+        long_captions: false,
         max_references: 0,
         max_reference_pixels: [0; 2],
         stretches_references: false,

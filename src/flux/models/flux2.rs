@@ -14,6 +14,7 @@ pub const KLEIN: ModelSpec = ModelSpec {
         family: "flux2",
         guidance: Guidance::Ignored,
         text_tokens: 512,
+        long_captions: false,
         max_references: 4,
         max_reference_pixels: [2024 * 2024, 1024 * 1024],
         stretches_references: false,

@@ -54,6 +54,8 @@ pub struct Profile {
     pub guidance: Guidance,
     /// The length that every prompt is cut or padded to.
     pub text_tokens: usize,
+    /// Whether it was trained on long captions, which may end with a table of boxes, and is weaker with a short prompt.
+    pub long_captions: bool,
     pub max_references: usize,
     /// The area that a reference is shrunk to: when it is alone, and when it is one of several.
     pub max_reference_pixels: [u64; 2],
