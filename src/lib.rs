@@ -1,4 +1,4 @@
-//! Turns prompts into images with FLUX.1 and FLUX.2, on hand-written CUDA kernels or on the CPU.
+//! Turns prompts into images with FLUX.1, FLUX.2 and FLUX 3, on hand-written CUDA kernels or on the CPU.
 //!
 //! ```
 //! use fluxcore::{DeviceChoice, Engine, ImageFormat, Options, Request};

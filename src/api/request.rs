@@ -13,13 +13,13 @@ pub struct Request {
     pub model: String,
     /// What the transformer's file is, where several kinds have its tensors. The default goes by its name.
     pub kind: Option<Kind>,
-    /// The prompt, of at most [`Self::MAX_PROMPT_BYTES`]. The model reads 512 tokens, or 256 if it is FLUX.1 schnell.
+    /// The prompt, of at most [`Self::MAX_PROMPT_BYTES`]. FLUX 3 reads 4096 tokens, schnell 256, and others 512.
     pub prompt: String,
-    /// What to steer away from. Only Klein Base follows one, and only with a guidance above 1.
+    /// What to steer away from. Only the Base models follow one, and only with a guidance above 1.
     pub negative_prompt: Option<String>,
     /// The width in pixels. With a picture, the default follows that.
     pub width: Option<u32>,
-    /// The height in pixels. The area is at most that of 2048x2048.
+    /// The height in pixels. The area is at most that of 2048x2048, or of 4096x4096 for FLUX 3.
     pub height: Option<u32>,
     /// The number of denoising steps, from 1 to 100.
     pub steps: Option<u32>,
@@ -33,7 +33,7 @@ pub struct Request {
     pub seed: Option<u64>,
     /// The number of images, from 1 to 1000. Image `i` is the one that `seed + i` gives alone.
     pub batch: u32,
-    /// The one picture to start from. FLUX.2 Dev and Kontext read these as their references.
+    /// The one picture to start from. FLUX.2 Dev, FLUX 3 and Kontext read these as their references.
     pub images: Vec<Picture>,
     /// How much of that picture is redrawn, from 0 to 1. The default is 0.75, or 1 for Fill.
     pub strength: Option<f64>,
@@ -46,7 +46,7 @@ pub struct Request {
     pub paste_back: bool,
     /// What Fill paints around the picture.
     pub outpaint: Option<Margins>,
-    /// The pictures, in order, for FLUX.2 or Kontext to edit or draw from. FLUX.2 Dev takes six, and the others four.
+    /// The pictures, in order, to edit or draw from. FLUX 3 takes ten, FLUX.2 Dev six, and Klein and Kontext four.
     pub references: Vec<Picture>,
     /// The size at which they are read.
     pub reference_size: ReferenceSize,
@@ -94,11 +94,16 @@ pub struct Request {
     pub embedders: Option<PathBuf>,
     /// Where FLUX.2 Dev's prompt is padded.
     pub dev_padding: Padding,
+    /// The tokens that stand for the prompt where there is no tokenizer, as in a plan, if the model pads only a little.
+    pub(crate) filler_tokens: usize,
 }
 
 impl Request {
     /// The length limit of a prompt.
     pub const MAX_PROMPT_BYTES: usize = 77_000;
+
+    /// About the length of an expanded caption.
+    pub(crate) const FILLER_TOKENS: usize = 320;
 
     /// Returns a request for one image with the model's defaults.
     pub fn new(model: impl Into<String>, prompt: impl Into<String>) -> Self {
@@ -144,6 +149,7 @@ impl Request {
             qwen3_variant: None,
             embedders: None,
             dev_padding: Padding::default(),
+            filler_tokens: Self::FILLER_TOKENS,
         }
     }
 

@@ -34,6 +34,10 @@ pub struct PlanArgs {
     #[arg(long)]
     pub launches: bool,
 
+    /// The length of the prompt, for FLUX 3; other models pad every prompt to one length
+    #[arg(long, value_name = "N", default_value_t = Request::FILLER_TOKENS)]
+    pub text_tokens: usize,
+
     /// As for run; with more than one image, the encoder stays resident if it fits
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub batch: u32,
@@ -194,7 +198,7 @@ pub struct RenderArgs {
     #[arg(long, help_heading = "Image")]
     pub guidance: Option<f32>,
 
-    /// What to steer away from, on Klein Base
+    /// What to steer away from, on a Base model
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Image")]
     pub negative_prompt: Option<String>,
 

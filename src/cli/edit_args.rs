@@ -14,7 +14,7 @@ use crate::{Error, Lora, Margins, MaskMarks, ReferenceSize, Request, Result, Swi
 pub struct EditArgs {
     /// Start from this picture; - is stdin
     ///
-    /// On FLUX.2 Dev and Kontext it is a reference, and may be repeated.
+    /// On FLUX.2 Dev, FLUX 3 and Kontext it is a reference, and may be repeated.
     #[arg(short, long, value_name = "FILE")]
     image: Vec<PathBuf>,
 
@@ -40,9 +40,9 @@ pub struct EditArgs {
     #[arg(long, value_name = "LEFT,TOP,RIGHT,BOTTOM", value_parser = margins)]
     outpaint: Option<Margins>,
 
-    /// A picture for FLUX.2 or Kontext to edit; may be repeated
+    /// A picture to edit or draw from; may be repeated
     ///
-    /// FLUX.2 Dev takes six, and the others four. Their order counts.
+    /// FLUX 3 takes ten, FLUX.2 Dev six, and Klein and Kontext four. Their order counts.
     #[arg(long, value_name = "FILE")]
     reference: Vec<PathBuf>,
 

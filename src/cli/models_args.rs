@@ -83,11 +83,11 @@ pub struct FileArgs {
     #[arg(long, value_name = "PATH")]
     pub vae: Option<PathBuf>,
 
-    /// Use this Qwen3 or Mistral, for FLUX.2: a file, any one shard, or a folder
+    /// Use this Qwen3, Qwen3-VL or Mistral: a file, any one shard, or a folder
     #[arg(long, value_name = "PATH")]
     pub text_encoder: Option<PathBuf>,
 
-    /// Use this tokenizer.json, for FLUX.2
+    /// Use this tokenizer.json, for FLUX.2 or FLUX 3
     #[arg(long, value_name = "PATH")]
     pub tokenizer: Option<PathBuf>,
 
@@ -164,7 +164,7 @@ pub struct VariantArgs {
     #[arg(long, value_name = "VARIANT")]
     pub t5_variant: Option<String>,
 
-    /// Klein's Qwen3: auto, bf16, q8, q6, iq4 or q3 [default: auto, the best that is installed, or else bf16]
+    /// Klein's Qwen3: auto, bf16, q8, q6, iq4 or q3; on FLUX 3, bf16, q8 or q4 [default: auto, the best that is installed, or else bf16]
     #[arg(long, value_name = "VARIANT")]
     pub qwen3_variant: Option<String>,
 }

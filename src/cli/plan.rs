@@ -7,11 +7,12 @@ use crate::flux::models::demo;
 use crate::io::Ram;
 use crate::tensor::Device;
 use crate::tensor::cuda::{Dispatcher, Gpu, GpuSpec, Native};
-use crate::{ByteSize, DeviceChoice, Engine, Error, Result, Switch};
+use crate::{ByteSize, DeviceChoice, Engine, Error, Request, Result, Switch};
 
 pub fn plan(args: PlanArgs) -> Result<()> {
     let (mut request, mut options) = args.render.resolve(&args.model, demo::EXAMPLE)?;
     (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);
+    request.filler_tokens = args.text_tokens.min(Request::MAX_PROMPT_BYTES);
     match options.device {
         DeviceChoice::Cpu if args.vram.is_none() && args.card.is_none() => {
             let cause = "the device is the CPU, and a plan is for a GPU";

@@ -101,7 +101,7 @@ impl Engine {
         // The other warnings are about the picture, and a plan has no prompt.
         resolved.adapters.warnings.iter().for_each(|warning| log::warn!("{}", warning.spell(Audience::Command)));
         let plan = RenderPlan::new(&resolved, self.options(), &budget, Backend::Cuda(dispatcher.clone()));
-        Ok(PlanReport::new(&plan, &budget, &dispatcher, &resolved.parameters, is_estimate))
+        Ok(PlanReport::new(&plan, &budget, &dispatcher, &resolved, is_estimate))
     }
 
     /// Returns the open GPU, the model's name, and a request's graphs as that GPU would run them with no limit to

@@ -30,7 +30,7 @@ pub use self::plan::{Placement, Plan};
 pub use self::runtime::{Loader, Program, WeightCache};
 pub use self::weights::{AtLoad, Segment};
 use self::weights::{Form, GroupSpan, LayerUse, WeightEntry, WeightGroup};
-use crate::tensor::op::Op;
+use crate::tensor::op::{Convert, Op};
 use crate::tensor::{Backend, BufferId, DType, HostTensor, View};
 use crate::{AttentionPath, Precision};
 
@@ -166,6 +166,12 @@ impl Graph {
     /// Adds a BF16 temporary.
     pub fn activation(&mut self, rows: usize, cols: usize) -> View {
         self.temporary(DType::BF16, rows, cols)
+    }
+
+    /// Appends a copy of `x` into a new activation.
+    pub fn rounded_copy(&mut self, x: View) -> View {
+        let out = self.activation(x.rows, x.cols);
+        self.push(Convert { x, out })
     }
 
     /// Adds an activation that is written once, and that only this segment's linear layers read. If they quantise it,

@@ -10,7 +10,7 @@ use super::failure::Failure;
 use super::registry::ServedModel;
 use super::server::Shared;
 use super::throttle::run_blocking;
-use crate::engine::resolve::settings::{GUIDANCE, MAX_SIDE, STEPS};
+use crate::engine::resolve::settings::{GUIDANCE, STEPS};
 use crate::flux::models::{Guidance, demo};
 use crate::flux::nn::TOKEN_PIXELS;
 use crate::store::Capabilities;
@@ -113,7 +113,7 @@ fn recipe(served: &ServedModel, has_loras: bool) -> Value {
         "defaults": {"width": sizes[0][0], "height": sizes[0][1], "steps": model.steps, "guidance": model.guidance},
         "resolution": {
             "domain": "dynamic", "alignment": TOKEN_PIXELS, "min_width": TOKEN_PIXELS, "min_height": TOKEN_PIXELS,
-            "max_pixels": profile.max_pixels, "max_axis_pixels": MAX_SIDE, "aspect_groups": Vec::from_iter(groups),
+            "max_pixels": profile.max_pixels, "max_axis_pixels": profile.max_side, "aspect_groups": Vec::from_iter(groups),
         },
         "steps": {"default": model.steps, "min": STEPS.start(), "max": STEPS.end(), "step": 1, "mode": "adjustable"},
         "guidance": {"default": model.guidance, "min": GUIDANCE.start(), "max": GUIDANCE.end(), "step": 0.1, "mode": guidance_mode},

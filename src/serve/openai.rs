@@ -102,7 +102,8 @@ pub async fn edits(State(server): Shared, headers: HeaderMap, body: Body) -> Res
         let add_on = registry.find(fields.model.as_deref())?.add_on;
         let reads_control = profile.input_channels == Some(InputChannels::Control)
             || add_on == Some(Part::ControlNet)
-            || !steering.models.is_empty();
+            || !steering.models.is_empty()
+            || registry.has_controlnet() && profile.add_ons && profile.max_references == 0;
         // The picture to edit is the one that the model needs, unless the request has that under its own name.
         if reads_control && steering.controls.is_empty() && !is_repainted {
             steering.controls = std::mem::take(&mut images);

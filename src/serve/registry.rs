@@ -60,6 +60,11 @@ impl ModelRegistry {
         (&self.default_name, is_installed, self.defaults.names_model)
     }
 
+    /// Returns whether the operator named a ControlNet for the requests that bring a control picture.
+    pub fn has_controlnet(&self) -> bool {
+        !self.defaults.steering.models.is_empty()
+    }
+
     pub fn has_loras(&self) -> bool {
         self.loras.is_some()
     }

@@ -47,6 +47,7 @@ pub struct Capabilities {
     pub max_references: usize,
     pub source_image: bool,
     pub max_pixels: u64,
+    pub max_side: u32,
     pub outpaint: bool,
     pub controlnet: bool,
     pub redux: bool,
@@ -58,7 +59,15 @@ impl Capabilities {
     /// Describes a kind of model. `add_on` is the ControlNet or Redux that its tag stands for.
     pub fn new(kind: Kind, add_on: Option<Part>) -> Self {
         let Profile {
-            guidance, text_tokens, max_references, source_image, max_pixels, input_channels, add_ons, ..
+            guidance,
+            text_tokens,
+            max_references,
+            source_image,
+            max_pixels,
+            max_side,
+            input_channels,
+            add_ons,
+            ..
         } = *kind.profile();
         Self {
             guidance,
@@ -67,6 +76,7 @@ impl Capabilities {
             max_references,
             source_image,
             max_pixels,
+            max_side,
             outpaint: input_channels == Some(InputChannels::Fill),
             controlnet: add_ons,
             redux: add_ons,

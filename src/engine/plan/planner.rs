@@ -216,7 +216,9 @@ impl<'a> Planner<'a> {
         // In 8 bits the VRAM is better spent on weights that are quantised once.
         let is_quantising = self.sampling.precision != Precision::Exact && self.may_convert();
         let is_too_costly = is_quantising && !self.options.eager && !self.conversions(&best).is_empty();
-        let keeps_keys = best.sampling.keeps_reference_keys == self.sampling.keeps_reference_keys;
+        // The references' keys outlast a request only with its workspace, and are worth more than a resident encoder.
+        let all_stay = text.peak() + picture_workspace + best.plan.peak() <= limit;
+        let keeps_keys = !self.sampling.keeps_reference_keys || best.sampling.keeps_reference_keys && all_stay;
         (fits && is_whole && keeps_keys && !is_too_costly).then_some(best)
     }
 

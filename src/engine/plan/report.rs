@@ -3,11 +3,12 @@
 use serde::Serialize;
 
 use super::{MemoryBudget, RenderPlan};
+use crate::engine::resolve::ResolvedRequest;
 use crate::graph::Placement;
 use crate::io::reader::Reader;
 use crate::tensor::cuda::Dispatcher;
 use crate::tensor::op::Op;
-use crate::{AttentionPath, Parameters, Precision};
+use crate::{AttentionPath, Precision};
 
 #[derive(Serialize)]
 pub struct PlanReport {
@@ -17,6 +18,8 @@ pub struct PlanReport {
     pub width: u32,
     pub height: u32,
     pub steps: u32,
+    /// The tokens of all the prompts that are followed, with their padding.
+    pub text_tokens: usize,
     pub estimated: bool,
     pub fits: bool,
     pub problem: Option<String>,
@@ -98,10 +101,11 @@ impl PlanReport {
         plan: &RenderPlan,
         budget: &MemoryBudget,
         dispatcher: &Dispatcher,
-        parameters: &Parameters,
+        request: &ResolvedRequest,
         estimated: bool,
     ) -> Self {
         let RenderPlan { image, image_plan, text_plan, sampling, .. } = plan;
+        let (parameters, [width, height]) = (&request.parameters, request.canvas.size);
         let launches = Launches::of(image.graph.ops(image.step), dispatcher);
         let count =
             |prefix| launches.iter().filter(|kind| kind.kernel.starts_with(prefix)).map(|kind| kind.count).sum();
@@ -109,9 +113,10 @@ impl PlanReport {
         Self {
             model: parameters.model.clone(),
             device: None,
-            width: sampling.grid.pixels()[0] as u32,
-            height: sampling.grid.pixels()[1] as u32,
+            width,
+            height,
             steps: parameters.steps,
+            text_tokens: image.text.sequence.rows,
             estimated,
             fits: plan.refusal.is_none(),
             problem: plan.refusal.as_ref().map(ToString::to_string),

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::image_inputs::ImageInputs;
-use crate::flux::models::edit::{self, Region};
+use crate::flux::models::edit::Region;
 use crate::flux::models::inpaint::{Framing, Layers, MaskedEdit, packed_holes};
 use crate::flux::models::{Canvas, Condition, InputChannels, Pixels};
 use crate::flux::nn::TOKEN_PIXELS;
 use crate::io::picture::{Window, canny};
-use crate::{Control, Picture, Preprocess, ReferenceSize, Result};
+use crate::{Control, Picture, Preprocess, Result};
 
 pub struct Decoded {
     /// What is rendered.
@@ -80,14 +80,8 @@ impl ImageInputs<'_> {
     }
 
     fn reference(self, picture: &Picture) -> Result<Pixels> {
-        if let Some(size) = self.stretched(picture) {
-            return read(picture, Window::whole(picture.size()), Canvas::around(size));
-        }
-        let cap = self.kind.profile().max_reference_pixels[usize::from(self.references.len() > 1)];
-        let is_native = self.request.reference_size == ReferenceSize::Native;
-        let scaled = if is_native { picture.size() } else { edit::within_area(picture.size(), cap) };
-        let canvas = Canvas::of(edit::grid_within(scaled));
-        read(picture, Window::centred(picture.size(), scaled, canvas.size), canvas)
+        let (window, canvas) = self.fit(picture);
+        read(picture, window, canvas)
     }
 }
 

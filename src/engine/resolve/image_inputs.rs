@@ -3,8 +3,9 @@
 use super::{ModelFiles, controls};
 use crate::base::message::{Setting, message};
 use crate::flux::models::edit::{self, LARGEST_REFERENCE_ASPECT, SMALLEST_REFERENCE_SIDE};
-use crate::flux::models::{InputChannels, Kind};
+use crate::flux::models::{Canvas, InputChannels, Kind, ReferenceFit};
 use crate::flux::nn::TOKEN_PIXELS;
+use crate::io::picture::Window;
 use crate::{Error, Margins, Picture, ReferenceSize, Request, Result};
 
 pub const DEFAULT_STRENGTH: f64 = 0.75;
@@ -33,8 +34,10 @@ impl<'a> ImageInputs<'a> {
         let control = mask.as_ref().map(|_| Setting::MASK).or(strength.map(|_| Setting::STRENGTH));
         let refusal = match (&images[..], &references[..], control) {
             (_, [_, ..], _) if profile.max_references == 0 => {
-                let fix =
-                    message!("Use {} to start from a picture, or flux-kontext or a FLUX.2 model to edit one", image);
+                let fix = message!(
+                    "Use {} to start from a picture, or flux-kontext or a FLUX.2 or FLUX 3 model to edit one",
+                    image
+                );
                 let hint = if kind == Kind::Dev1 {
                     message!(". If the file is Kontext, give {} kontext", Setting::KIND)
                 } else {
@@ -89,7 +92,8 @@ impl<'a> ImageInputs<'a> {
         for reference in self.references {
             let [width, height] = reference.size();
             let (short, long) = (width.min(height), width.max(height));
-            if short < SMALLEST_REFERENCE_SIDE || long > LARGEST_REFERENCE_ASPECT * short {
+            let is_padded = kind.profile().reference_fit == ReferenceFit::Pad && count == 1 && short > UNIT;
+            if !is_padded && (short < SMALLEST_REFERENCE_SIDE || long > LARGEST_REFERENCE_ASPECT * short) {
                 return Err(reference.error(format_args!(
                     "is {width}x{height}, but a reference needs sides of at least {SMALLEST_REFERENCE_SIDE}, and at most \
                      {LARGEST_REFERENCE_ASPECT} to 1. Enlarge or crop it"
@@ -124,29 +128,43 @@ impl<'a> ImageInputs<'a> {
         source.or(self.references.first().or(control).map(Picture::size))
     }
 
-    /// Returns the size that a reference is stretched to, if the model does that.
-    pub fn stretched(self, reference: &Picture) -> Option<[u32; 2]> {
-        let profile = self.kind.profile();
-        let is_stretched = profile.stretches_references && self.request.reference_size == ReferenceSize::Auto;
-        is_stretched.then(|| edit::nearest_shape(reference.size(), profile.recommended_sizes))
+    /// Returns the part of a reference that the model reads, and the canvas that it is resampled to.
+    pub fn fit(self, reference: &Picture) -> (Window, Canvas) {
+        let (profile, size, is_alone) = (self.kind.profile(), reference.size(), self.references.len() == 1);
+        let cap = profile.max_reference_pixels[usize::from(!is_alone)];
+        let scaled = match profile.reference_fit {
+            _ if self.request.reference_size == ReferenceSize::Native => size,
+            ReferenceFit::Stretch => {
+                return (Window::whole(size), Canvas::around(edit::nearest_shape(size, profile.recommended_sizes)));
+            }
+            ReferenceFit::Pad if is_alone => {
+                return (Window::whole(size), edit::whole_reference(size, cap, profile.max_side));
+            }
+            ReferenceFit::Pad | ReferenceFit::Crop => edit::within_area(size, cap),
+        };
+        let canvas = Canvas::of(edit::grid_within(scaled));
+        (Window::centred(size, scaled, canvas.size), canvas)
     }
 
     /// Returns the first picture's size as the model reads it, or if that is large its shape at the `usual` area. A side
     /// that is given decides the other.
-    pub fn canvas(self, given: [Option<u32>; 2], usual: u64) -> Option<[u32; 2]> {
+    pub fn canvas(self, given: [Option<u32>; 2], usual: u64) -> Option<Canvas> {
         let size @ [width, height] = self.followed()?;
         let follow = |side: u32, from: u32, to: u32| {
             (f64::from(side) * f64::from(to) / f64::from(from) / f64::from(UNIT)).round() as u32
         };
-        let tokens = match (given, self.references.first().and_then(|first| self.stretched(first))) {
+        let tokens = match (
+            given,
+            self.references.first().filter(|_| self.kind.profile().reference_fit != ReferenceFit::Crop),
+        ) {
             ([Some(_), Some(_)], _) => return None,
             ([Some(side), None], _) => [side / UNIT, follow(side, width, height)],
             ([None, Some(side)], _) => [follow(side, height, width), side / UNIT],
-            (_, Some(stretched)) => return Some(stretched),
+            (_, Some(first)) => return Some(self.fit(first).1),
             _ if u64::from(width) * u64::from(height) <= MAX_FOLLOWED_PIXELS => size.map(|side| side / UNIT),
             _ => edit::within_area(size, usual).map(|side| side / UNIT),
         };
-        Some(tokens.map(|tokens| tokens.max(1).saturating_mul(UNIT)))
+        Some(Canvas::around(tokens.map(|tokens| tokens.max(1).saturating_mul(UNIT))))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::flux::models::catalogue::{Component, File, Model, Tag};
 use crate::flux::models::index::PipelineIndex;
 use crate::flux::models::schedule::Schedule;
 use crate::flux::models::tokenizer::{Template, Tokenizer};
-use crate::flux::models::{Kind, Part, demo, synthetic};
+use crate::flux::models::{Kind, Part, demo, package, synthetic};
 use crate::flux::nn::{Config, Pretrained};
 use crate::io::{Checkpoint, Stamp};
 use crate::store::{Store, Variants};
@@ -49,7 +49,7 @@ impl<'a> ModelFiles<'a> {
             given.insert(part, existing(path, &part.flag())?);
         }
         let transformer = given.get(&Part::Transformer).cloned().or(match &source {
-            Source::Folder(folder) => Some(folder.join(Part::Transformer.folder())),
+            Source::Folder(folder) => Some(package::part_in(folder, Part::Transformer)),
             Source::Transformer(path) => Some(path.clone()),
             _ => None,
         });
@@ -72,7 +72,7 @@ impl<'a> ModelFiles<'a> {
                 (Some(path), _) => Location::Path(path),
                 (None, Source::Demo) => Location::Demo,
                 (None, Source::Synthetic(tag)) => Location::Synthetic(*tag),
-                (None, Source::Folder(folder)) if !is_chosen => Location::Path(folder.join(part.folder())),
+                (None, Source::Folder(folder)) if !is_chosen => Location::Path(package::part_in(folder, part)),
                 (None, _) => Location::Published(published, tag),
             };
             let is_variant = tag.variants().iter().any(|variant| std::ptr::eq(&variant.component, published));

@@ -76,7 +76,9 @@ impl Networks {
             let length = encoder.length().map_or(model_files.text_tokens, |length| length.min(limit));
             let tokenise = |prompt: &&str| match &*tokenizer {
                 Some(tokenizer) => tokenizer.encode(prompt, length, chosen_side.unwrap_or(tokenizer.side)),
-                None => Ok(Tokens::filler(length)),
+                None => Ok(Tokens::filler(
+                    template.padded(if prompt.is_empty() { 0 } else { request.filler_tokens }, length),
+                )),
             };
             Ok((EncoderInput { encoder, prompts: prompts.iter().map(tokenise).collect::<Result<_>>()? }, tokenizer))
         };

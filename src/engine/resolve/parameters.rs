@@ -15,7 +15,7 @@ use crate::{
 impl Parameters {
     /// Records a request. The fields that depend on the model's files, the devices and the plan are filled in later.
     pub(super) fn new(request: &Request, model_files: &ModelFiles, settings: Settings, images: ImageInputs) -> Self {
-        let Settings { width, height, steps, guidance, seed, is_guided, .. } = settings;
+        let (Settings { steps, guidance, seed, is_guided, .. }, [width, height]) = (settings, settings.canvas.size);
         // It records only names, because images are shared and paths are private.
         let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let kind = model_files.model.kind;

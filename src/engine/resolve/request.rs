@@ -55,8 +55,8 @@ impl ResolvedRequest {
         let adapters =
             LoadedAdapters::get(model_cache, &model_files.loras, request.partial_lora, &mut model, &parameters.model)?;
         let Decoded { canvas, mut conditions, controls, paste_back } =
-            images.decode(settings.canvas(), settings.usual_side, model.transformer.latent_channels())?;
-        let nominal_size = [settings.width, settings.height];
+            images.decode(settings.canvas, settings.usual_side, model.transformer.latent_channels())?;
+        let nominal_size = settings.canvas.size;
         [parameters.width, parameters.height] = paste_back.as_ref().map_or(nominal_size, |edit| edit.size());
         parameters.dev_padding = model.dev_padding;
         let levels = sigmas::levels(request, model_files, steps, canvas.grid.tokens())?;
@@ -128,7 +128,7 @@ impl ResolvedRequest {
         }
         if !missing.is_empty() {
             // Damage and an empty mask show only in the pixels. Four channels cover each cell of a token.
-            ImageInputs::new(request, model_files)?.decode(settings.canvas(), settings.usual_side, 4)?;
+            ImageInputs::new(request, model_files)?.decode(settings.canvas, settings.usual_side, 4)?;
             request.redux.iter().try_for_each(|redux| redux.picture.decode().map(drop))?;
         }
         Ok(missing)

@@ -6,11 +6,9 @@ use super::image_inputs::ImageInputs;
 use super::range::within;
 use super::{ModelFiles, Source, sigmas};
 use crate::base::message::{Message, Setting, message};
-use crate::flux::models::{Canvas, Guidance, InputChannels, Sampling, demo, edit};
+use crate::flux::models::{Canvas, Guidance, InputChannels, Profile, Sampling, demo, edit};
 use crate::{Error, Lora, Request, Result};
 
-/// JPEG's limit, less the part that is not a whole token.
-pub const MAX_SIDE: u32 = 65_520;
 pub const STEPS: RangeInclusive<u32> = 1..=Sampling::MAX_STEPS as u32;
 pub const GUIDANCE: RangeInclusive<f32> = 0.0..=100.0;
 const BATCH: RangeInclusive<u32> = 1..=1000;
@@ -20,8 +18,7 @@ const STEPS_WORTH_CACHING: usize = 12;
 /// A request's numbers, within their limits and with the defaults filled in.
 #[derive(Clone, Copy)]
 pub struct Settings {
-    pub width: u32,
-    pub height: u32,
+    pub canvas: Canvas,
     pub steps: u32,
     pub guidance: f32,
     pub seed: u64,
@@ -48,13 +45,12 @@ impl Settings {
         request.step_cache.map(check_step_cache).transpose()?;
         let usual = u64::from(default[0] * default[1]);
         let followed = ImageInputs::new(request, model_files)?.canvas(given, usual);
-        let size @ [width, height] = [0, 1].map(|axis| given[axis].unwrap_or(followed.unwrap_or(default)[axis]));
-        check_size(size, profile.max_pixels, followed.is_some())?;
+        let size = [0, 1].map(|axis| given[axis].unwrap_or(followed.map_or(default, |canvas| canvas.size)[axis]));
+        check_size(size, profile, followed.is_some())?;
         let guidance = within(Setting::GUIDANCE, request.guidance.unwrap_or(model.guidance), GUIDANCE)?;
         let listed = Some(sigmas::given_times(request)?.len() as u32).filter(|&count| count > 0);
         Ok(Self {
-            width,
-            height,
+            canvas: followed.filter(|canvas| canvas.size == size).unwrap_or(Canvas::around(size)),
             steps: within(Setting::STEPS, request.steps.or(listed).unwrap_or(model.steps), STEPS)?,
             guidance,
             // torch reads only 32 bits of a seed, so a longer one would just be harder to type.
@@ -68,7 +64,7 @@ impl Settings {
 
     /// Returns warnings about settings that have no effect, or a poor one.
     pub fn warnings(&self, request: &Request, model_files: &ModelFiles) -> Vec<Message> {
-        let Self { width, height, guidance, .. } = *self;
+        let Self { canvas: Canvas { size: [width, height], .. }, guidance, .. } = *self;
         let (kind, sizes, mut warnings) = (model_files.model.kind, recommended_sizes(model_files), Vec::new());
         if u64::from(width) * u64::from(height) > kind.profile().trained_pixels {
             let limit = kind.profile().trained_pixels >> 20;
@@ -86,14 +82,12 @@ impl Settings {
             let (negative, scale) = (Setting::NEGATIVE_PROMPT, Setting::GUIDANCE);
             warnings.push(match kind.profile().guidance {
                 Guidance::ClassifierFree => message!("{} has no effect unless {} is above 1", negative, scale),
-                _ => message!("{} has no effect on {kind}. Only Klein Base follows one", negative),
+                _ => {
+                    message!("{} has no effect on {kind}. Only Klein Base, of FLUX.2 or FLUX 3, follows one", negative)
+                }
             });
         }
         warnings
-    }
-
-    pub fn canvas(&self) -> Canvas {
-        Canvas::around([self.width, self.height])
     }
 }
 
@@ -141,8 +135,9 @@ fn check_prompt(name: Message, prompt: &str) -> Result<()> {
 }
 
 /// Refuses a size that the model cannot draw. The size that the error suggests passes this check.
-fn check_size(size @ [width, height]: [u32; 2], max_pixels: u64, follows_picture: bool) -> Result<()> {
-    let clamped = size.map(|side| side.clamp(1, MAX_SIDE));
+fn check_size(size @ [width, height]: [u32; 2], profile: &Profile, follows_picture: bool) -> Result<()> {
+    let Profile { max_pixels, max_side, .. } = *profile;
+    let clamped = size.map(|side| side.clamp(1, max_side));
     let nearest = edit::within_area(clamped, max_pixels);
     if nearest == size {
         return Ok(());
@@ -150,10 +145,12 @@ fn check_size(size @ [width, height]: [u32; 2], max_pixels: u64, follows_picture
     let (settings, limit) = ([Setting::WIDTH, Setting::HEIGHT], format!("{:.1} megapixels", max_pixels as f64 / 1e6));
     let cause = match (0..2).find(|&axis| clamped[axis] != size[axis]).map(|axis| (settings[axis], size[axis])) {
         Some((setting, side)) if side == 0 || !follows_picture => {
-            message!("{} {side} is out of range, which is 1 to {MAX_SIDE}", setting)
+            message!("{} {side} is out of range, which is 1 to {max_side}", setting)
         }
         _ if follows_picture => {
-            message!("the picture's shape makes the canvas {width}x{height}, and the limit is {limit}")
+            message!(
+                "the picture's shape makes the canvas {width}x{height}, and the limits are {limit} and {max_side} a side"
+            )
         }
         _ => {
             let sides = message!("{} {width} and {} {height}", settings[0], settings[1]);

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use crate::Result;
 use crate::flux::models::catalogue::Tag;
-use crate::flux::models::demo;
 use crate::flux::models::index::PipelineIndex;
+use crate::flux::models::{demo, package};
 
 pub enum Source {
     Tag(Tag),
-    /// A diffusers pipeline.
+    /// A diffusers pipeline, or a package of Black Forest Labs'.
     Folder(PathBuf),
     /// A transformer, or an all-in-one checkpoint. The rest comes from the tag that it most resembles.
     Transformer(PathBuf),
@@ -47,7 +47,7 @@ impl Source {
 }
 
 pub fn is_pipeline(folder: &Path) -> bool {
-    folder.join(PipelineIndex::FILE).exists() || folder.join("transformer").is_dir()
+    folder.join(PipelineIndex::FILE).exists() || folder.join("transformer").is_dir() || package::is_package(folder)
 }
 
 /// Returns whether two names are spellings of one tag, or paths to one file.

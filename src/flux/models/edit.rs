@@ -21,6 +21,20 @@ pub fn nearest_shape(picture: [u32; 2], sizes: &[[u32; 2]]) -> [u32; 2] {
     sizes.iter().copied().min_by(|a, b| distance(*a).total_cmp(&distance(*b)).then(a.cmp(b))).unwrap_or(picture)
 }
 
+/// Returns the canvas that holds a reference whole. The picture is shrunk until that has at most `pixels` and `side`.
+pub fn whole_reference(size: [u32; 2], pixels: u64, side: u32) -> Canvas {
+    let [width, height] = size.map(f64::from);
+    let most = (pixels as f64 / (width * height)).sqrt().min(f64::from(side) / width.max(height)).min(1.0);
+    let canvas = |scale: f64| {
+        let size = [width, height].map(|length| ((length * scale).round_ties_even() as u32).max(1));
+        Canvas { size, ..Canvas::around(size.map(|length| length.max(SMALLEST_REFERENCE_SIDE))) }
+    };
+    let mut canvases = std::iter::successors(Some(most), |scale| Some(scale * 0.995)).map(canvas);
+    canvases
+        .find(|canvas| (canvas.grid.tokens() * TOKEN_PIXELS.pow(2)) as u64 <= pixels)
+        .expect("they shrink without end")
+}
+
 /// Returns the whole tokens in a size.
 pub fn grid_within(size: [u32; 2]) -> Grid {
     Grid { width: size[0] as usize / TOKEN_PIXELS, height: size[1] as usize / TOKEN_PIXELS }
@@ -92,6 +106,21 @@ mod tests {
         assert_eq!(around([0..3024, 0..4032], [3024, 4032]), ([0; 2], [3024, 4032], [880, 1184]));
         assert_eq!(around([10..20, 10..20], [143, 143]), ([0; 2], [143; 2], [1024; 2]));
         assert_eq!(around([10..20, 10..20], [1024, 768]), ([0; 2], [1024, 768], [1024, 768]));
+    }
+
+    /// The sizes are those of diffusers' processor.
+    #[test]
+    fn a_whole_reference_shrinks_until_its_canvas_fits() {
+        for (picture, size, canvas) in [
+            ([69, 83], [69, 83], [80, 96]),
+            ([40, 30], [40, 30], [64, 64]),
+            ([4032, 3024], [2341, 1756], [2352, 1760]),
+            ([2047, 2049], [2037, 2039], [2048, 2048]),
+            ([9000, 300], [4096, 137], [4096, 144]),
+        ] {
+            let found = whole_reference(picture, 2048 * 2048, 4096);
+            assert_eq!((found.size, found.grid.pixels()), (size, canvas));
+        }
     }
 
     #[test]

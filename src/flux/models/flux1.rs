@@ -2,7 +2,7 @@
 
 use super::schedule::{Schedule, Shift};
 use super::tokenizer::Template;
-use super::{EncoderNetwork, EncoderSpec, Guidance, InputChannels, ModelSpec, Part, Profile};
+use super::{EncoderNetwork, EncoderSpec, Guidance, InputChannels, MAX_SIDE, ModelSpec, Part, Profile, ReferenceFit};
 use crate::flux::nn::transformer::{BlockSpec, Mlp, TransformerSpec, names};
 use crate::flux::nn::vae::{Normalisation, VaeSpec};
 
@@ -15,11 +15,12 @@ pub const DEV: ModelSpec = ModelSpec {
         long_captions: false,
         max_references: 0,
         max_reference_pixels: [0; 2],
-        stretches_references: false,
+        reference_fit: ReferenceFit::Crop,
         source_image: true,
         input_channels: None,
         add_ons: true,
         max_pixels: 2048 * 2048,
+        max_side: MAX_SIDE,
         trained_pixels: 2048 * 1024,
         recommended_sizes: &[[1024, 1024], [1024, 768], [768, 1024], [1024, 576], [576, 1024], [768, 768]],
     },
@@ -31,6 +32,7 @@ pub const DEV: ModelSpec = ModelSpec {
         shares_modulation: false,
         clean_streams: &[],
         isolates_references: false,
+        has_next_time: false,
         has_guidance: true,
         has_pooled_text: true,
         rope_axes: &[16, 56, 56],
@@ -59,7 +61,7 @@ pub const KONTEXT: ModelSpec = ModelSpec {
         title: "FLUX.1 Kontext",
         max_references: 4,
         max_reference_pixels: [1024 * 1024; 2],
-        stretches_references: true,
+        reference_fit: ReferenceFit::Stretch,
         source_image: false,
         recommended_sizes: &KONTEXT_SIZES,
         ..DEV.profile
@@ -101,6 +103,7 @@ const T5: Template = Template {
     markers: &[],
     end: Some("</s>"),
     padding: "<pad>",
+    pad_multiple: None,
     pads_left: false,
 };
 
@@ -111,5 +114,6 @@ const CLIP: Template = Template {
     markers: &["<|startoftext|>"],
     end: Some("<|endoftext|>"),
     padding: "<|endoftext|>",
+    pad_multiple: None,
     pads_left: false,
 };

@@ -2,7 +2,7 @@
 
 use super::schedule::{Schedule, Shift};
 use super::tokenizer::Template;
-use super::{EncoderNetwork, EncoderSpec, Guidance, ModelSpec, Part, Profile};
+use super::{EncoderNetwork, EncoderSpec, Guidance, MAX_SIDE, ModelSpec, Part, Profile, ReferenceFit};
 use crate::flux::nn::encoder::LanguageSpec;
 use crate::flux::nn::transformer::{BlockSpec, Mlp, Stream, TransformerSpec, names};
 use crate::flux::nn::vae::{Normalisation, VaeSpec};
@@ -17,11 +17,12 @@ pub const KLEIN: ModelSpec = ModelSpec {
         long_captions: false,
         max_references: 4,
         max_reference_pixels: [2024 * 2024, 1024 * 1024],
-        stretches_references: false,
+        reference_fit: ReferenceFit::Crop,
         source_image: true,
         input_channels: None,
         add_ons: false,
         max_pixels: 2048 * 2048,
+        max_side: MAX_SIDE,
         trained_pixels: 2048 * 2048,
         recommended_sizes: &[[1024, 1024], [1024, 768], [768, 1024], [1024, 576], [576, 1024], [768, 768]],
     },
@@ -33,6 +34,7 @@ pub const KLEIN: ModelSpec = ModelSpec {
         shares_modulation: true,
         clean_streams: &[],
         isolates_references: false,
+        has_next_time: false,
         has_guidance: false,
         has_pooled_text: false,
         rope_axes: &[32; 4],
@@ -100,6 +102,8 @@ pub const QWEN3: LanguageSpec = LanguageSpec {
     has_qk_norms: true,
     obeys_window: false,
     architectures: &["qwen3"],
+    padding_position: None,
+    max_tokens: 512,
     llama_cpp_pairing: Pairing::Halves,
 };
 
@@ -111,6 +115,8 @@ pub const MISTRAL: LanguageSpec = LanguageSpec {
     has_qk_norms: false,
     obeys_window: true,
     architectures: &["llama", "mistral3"],
+    padding_position: None,
+    max_tokens: 512,
     llama_cpp_pairing: Pairing::Adjacent,
 };
 
@@ -121,6 +127,7 @@ const QWEN3_CHAT: Template = Template {
     markers: &["<|im_start|>", "<|im_end|>", "<think>", "</think>"],
     end: None,
     padding: "<|endoftext|>",
+    pad_multiple: None,
     pads_left: false,
 };
 
@@ -131,6 +138,7 @@ const MISTRAL_CHAT: Template = Template {
     markers: &["<s>", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]"],
     end: None,
     padding: "<pad>",
+    pad_multiple: None,
     pads_left: true,
 };
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{EncoderNetwork, Kind, Part, flux1, flux2};
+use super::{EncoderNetwork, Kind, Part, flux1, flux2, flux3};
 use crate::Result;
 use crate::flux::nn::vae::VaeSpec;
 use crate::io::Checkpoint;
@@ -22,13 +22,13 @@ pub enum Identity {
 }
 
 const OTHER_FORMAT: &str = "Use a GGUF, NVFP4, INT8, FP8 or BF16 file of the same model";
-const OTHER_MODEL: &str = "Use a FLUX.1 or FLUX.2 text-to-image model; `fluxcore list` shows some";
+const OTHER_MODEL: &str = "Use a FLUX.1, FLUX.2 or FLUX 3 text-to-image model; `fluxcore list` shows some";
 const OTHER_CONTROLNET: &str = "Use one in InstantX's layout, such as flux-controlnet";
 const BY_REFERENCE: &str =
     "To draw from a picture, give it to FLUX.1 with --redux, or to a FLUX.2 model as a reference";
 
 /// Parts of tensor names. The first match wins, so the more particular come first.
-const SIGNATURES: [(&[&str], Identity); 24] = {
+const SIGNATURES: [(&[&str], Identity); 26] = {
     use Identity::*;
     [
         (&["ip_adapter", "image_proj.", "_k_ip."], Unsupported("an IP-Adapter", BY_REFERENCE)),
@@ -45,6 +45,8 @@ const SIGNATURES: [(&[&str], Identity); 24] = {
         (&["controlnet_"], Unsupported("a ControlNet of an unknown layout", OTHER_CONTROLNET)),
         (&["distilled_guidance_layer."], Unsupported("a Chroma model", OTHER_MODEL)),
         (&["token_refiner."], Unsupported("a Hunyuan model", OTHER_MODEL)),
+        (&["mode_blocks.video"], Unsupported("a FLUX 3 video or action model", OTHER_MODEL)),
+        (&["txt_mode_blocks."], Transformer(Kind::KleinBase3)),
         (&["double_stream_modulation_"], Transformer(Kind::Klein)),
         (&["double_blocks.", "single_transformer_blocks."], Transformer(Kind::Schnell)),
         (&["label_emb.", "add_embedding."], Unsupported("an SDXL model", OTHER_MODEL)),
@@ -70,6 +72,7 @@ fn wrappers(part: Part) -> &'static [&'static str] {
         Part::Clip => &["text_encoders.clip_l.transformer."],
         Part::TextEncoder => &[
             "text_encoders.qwen3_4b.transformer.",
+            "text_encoders.qwen3vl_4b.transformer.",
             "text_encoders.qwen3_8b.transformer.",
             "text_encoders.mistral3_24b.transformer.",
         ],
@@ -92,11 +95,23 @@ impl Identity {
         file.descend(wrappers(part));
         let has = |parts: &[&str]| file.listing().any(|(name, ..)| parts.iter().any(|part| name.contains(part)));
         let guided = || has(&["guidance_in.", "guidance_embedder."]);
+        let architecture = file.metadata("general.architecture").and_then(|name| name.as_str());
+        let sees_pictures = || {
+            has(&["visual.", "language_model."])
+                || architecture.is_some_and(|name| flux3::QWEN3_VL.architectures.contains(&name))
+        };
         // Nunchaku calls its own low-rank branches `lora_down` and `lora_up`.
         let matches =
             |(parts, identity): &&(&[&str], Self)| has(parts) && !(*identity == Self::Adapter && has(&[".qweight"]));
         match SIGNATURES.iter().find(matches).map_or(Self::Unknown, |(_, identity)| *identity) {
             Self::Transformer(Kind::Klein) if guided() => Self::Transformer(Kind::Dev2),
+            Self::Transformer(Kind::KleinBase3) if has(&["ref_time_in.", "target_timestep_embedder."]) => {
+                Self::Transformer(Kind::Klein3)
+            }
+            // Qwen3-VL's language model has the shapes of Qwen3's, and would give a wrong picture in its place.
+            Self::Encoder(EncoderNetwork::Language(spec)) if spec.has_qk_norms && sees_pictures() => {
+                Self::Encoder(EncoderNetwork::Language(&flux3::QWEN3_VL))
+            }
             Self::Transformer(Kind::Schnell) => match conditioned_kind(file) {
                 Some(kind) if guided() => Self::Transformer(kind),
                 Some(_) => Self::Unsupported("a Fill or control model with no guidance embedder", OTHER_MODEL),
@@ -146,7 +161,7 @@ impl Identity {
 fn wanted(part: Part) -> &'static str {
     match part {
         Part::Transformer => "a FLUX transformer",
-        Part::TextEncoder => "a Qwen3 or Mistral text encoder",
+        Part::TextEncoder => "a Qwen3, Qwen3-VL or Mistral text encoder",
         Part::T5 => "a T5 text encoder",
         Part::Clip => "a CLIP text encoder",
         Part::Vae => "a FLUX VAE",

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use super::schedule::{Schedule, Shift};
 use crate::Result;
 use crate::flux::nn::Config;
-use crate::flux::nn::encoder::MAX_TEXT_TOKENS;
 
+/// The longest that a folder may make its prompts.
+const MAX_TEXT_TOKENS: usize = 512;
 const EULER: &str = "FlowMatchEulerDiscreteScheduler";
 
 /// The default is that of a folder that says nothing.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ModelSpec, Profile, flux1, flux2};
+use super::{ModelSpec, Profile, flux1, flux2, flux3};
 
 /// Models of one kind are prompted, guided and scheduled alike. Some kinds have the very tensors of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -42,6 +42,14 @@ pub enum Kind {
     #[serde(rename = "flux2-dev")]
     #[cfg_attr(feature = "cli", value(name = "flux2-dev"))]
     Dev2,
+    /// FLUX 3 Image Klein, distilled.
+    #[serde(rename = "flux3-klein")]
+    #[cfg_attr(feature = "cli", value(name = "flux3-klein"))]
+    Klein3,
+    /// FLUX 3 Image Klein Base.
+    #[serde(rename = "flux3-klein-base")]
+    #[cfg_attr(feature = "cli", value(name = "flux3-klein-base"))]
+    KleinBase3,
 }
 
 impl Kind {
@@ -58,6 +66,8 @@ impl Kind {
             Self::KleinBase => &flux2::KLEIN_BASE,
             Self::KleinKv => &flux2::KLEIN_KV,
             Self::Dev2 => &flux2::DEV,
+            Self::Klein3 => &flux3::KLEIN,
+            Self::KleinBase3 => &flux3::KLEIN_BASE,
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::catalogue::Model;
 use super::identify::Identity;
-use super::{EncoderNetwork, Kind, Part};
+use super::{EncoderNetwork, Kind, Part, package};
 use crate::Result;
 use crate::flux::nn::encoder::{Clip, LanguageModel, T5, TextEncoder};
 use crate::flux::nn::transformer::{ControlNet, Transformer};
@@ -15,14 +15,16 @@ use crate::io::Checkpoint;
 /// Returns the key under which a part's config names its class, and the classes that we run.
 fn classes(part: Part) -> (&'static str, &'static [&'static str]) {
     match part {
-        Part::Transformer => ("_class_name", &["FluxTransformer2DModel", "Flux2Transformer2DModel"]),
+        Part::Transformer => {
+            ("_class_name", &["FluxTransformer2DModel", "Flux2Transformer2DModel", "Flux3Transformer2DModel"])
+        }
         Part::Vae => ("_class_name", &["AutoencoderKL", "AutoencoderKLFlux2"]),
         Part::T5 => ("model_type", &["t5"]),
         Part::Clip => ("model_type", &["clip", "clip_text_model"]),
         Part::ControlNet => ("_class_name", &["FluxControlNetModel"]),
         Part::Redux => ("_class_name", &["ReduxImageEncoder"]),
         Part::ReduxEncoder => ("model_type", &["siglip", "siglip_vision_model"]),
-        _ => ("model_type", &["qwen3", "mistral3", "mistral", "llama"]),
+        _ => ("model_type", &["qwen3", "qwen3_vl", "qwen3_vl_text", "mistral3", "mistral", "llama"]),
     }
 }
 
@@ -37,6 +39,7 @@ impl Pretrained {
         let carried = file.metadata("config").and_then(|json| json.as_str()).filter(|_| file.is_nunchaku());
         let carried = carried.map(|json| Config::parse(file.path().into(), json));
         let mut config = carried.or(config).transpose()?.unwrap_or_default();
+        package::translate(&mut config)?;
         let is_of = |part| classes(part).1.iter().any(|class| config.json[classes(part).0] == *class);
         let networks = [
             Part::Transformer,

@@ -138,11 +138,11 @@ impl ImageGraph {
             sequence: g.state(DType::BF16, positions.prompts.iter().map(Vec::len).sum(), transformer.text_width()),
             pooled: transformer.pooled_width().map(|width| g.state(DType::BF16, 1, width)),
         };
-        let times = g.state(DType::BF16, sampling.window.min(steps), timestep::EMBEDDING_SIZE);
+        let times = g.state(DType::BF16, sampling.times_per_window(), timestep::EMBEDDING_SIZE);
         let Inputs { tokens, channels, inpainting, by_condition: inputs } =
             Inputs::new(g, transformer, conditioning, &positions);
         let controls = Controls::prepare(g, conditioning, &inputs, text, &positions, times, guidance);
-        let context = transformer.prepare(g, text, positions, times, guidance);
+        let context = transformer.prepare(g, text, tokens, positions, times, guidance);
         let prepare = g.end_segment();
 
         let levels = sampling.sigmas[..=steps].windows(2).flat_map(|pair| [pair[1] - pair[0], pair[1]]);
@@ -174,7 +174,7 @@ impl ImageGraph {
             let (velocities, cache) = transformer.forward_with_cache(g, input, passes);
             (velocities, Some(cache))
         } else {
-            (passes.iter().flat_map(|&prompts| transformer.forward(g, input, prompts)).collect(), None)
+            (transformer.forward(g, input, passes), None)
         };
         let (velocity, guidance) = (velocities[velocities.len() - 1], branches.map(|_| (velocities[0], guidance)));
         g.push(EulerStep { latent, velocity, guidance, inpainting, step: current[1] });

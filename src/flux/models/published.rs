@@ -13,12 +13,13 @@ pub struct Architecture {
     pub networks: Targets,
 }
 
-pub static PUBLISHED: LazyLock<[Architecture; 4]> = LazyLock::new(|| {
+pub static PUBLISHED: LazyLock<[Architecture; 5]> = LazyLock::new(|| {
     let models = [
         ("FLUX.1 (flux-dev, flux-schnell and their fine-tunes)", Kind::Dev1, 3072),
         ("FLUX.2 Klein 4B (flux2-klein, flux2-klein-base)", Kind::Klein, 3072),
         ("FLUX.2 Klein 9B (flux2-klein-9b, flux2-klein-base-9b)", Kind::Klein, 4096),
         ("FLUX.2 Dev (flux2-dev)", Kind::Dev2, 6144),
+        ("FLUX 3 Klein (flux3-klein, flux3-klein-base)", Kind::Klein3, 3072),
     ];
     models.map(|(name, kind, width)| {
         let tag = Model::like(kind, width).tags().next().expect("it has a tier");

@@ -78,6 +78,11 @@ impl Sampling {
     /// Returns the embeddings of a window's noise levels. The last window may run on past the last step.
     pub fn times(&self, window: usize) -> HostTensor {
         let sigmas = self.sigmas.into_iter().chain(iter::repeat(0.0));
-        timestep::embed(sigmas.skip(window * self.window).take(self.window.min(self.steps)))
+        timestep::embed(sigmas.skip(window * self.window).take(self.times_per_window()))
+    }
+
+    /// Counts a window's noise levels. A model that reads the level after each step needs one more than it has steps.
+    pub fn times_per_window(&self) -> usize {
+        self.window.min(self.steps) + usize::from(self.spec.transformer.has_next_time)
     }
 }

@@ -10,6 +10,9 @@ use crate::flux::nn::encoder::LanguageSpec;
 use crate::flux::nn::transformer::{Position, TransformerSpec};
 use crate::flux::nn::vae::VaeSpec;
 
+/// The longest side of any image: JPEG's limit, less the part that is not a whole token.
+pub const MAX_SIDE: u32 = 65_520;
+
 #[derive(Clone, Copy)]
 pub struct ModelSpec {
     pub profile: Profile,
@@ -52,15 +55,14 @@ pub struct Profile {
     /// The family, under mold's name for it.
     pub family: &'static str,
     pub guidance: Guidance,
-    /// The length that every prompt is cut or padded to.
+    /// The length that every prompt is cut at. Most models pad it to that too.
     pub text_tokens: usize,
     /// Whether it was trained on long captions, which may end with a table of boxes, and is weaker with a short prompt.
     pub long_captions: bool,
     pub max_references: usize,
     /// The area that a reference is shrunk to: when it is alone, and when it is one of several.
     pub max_reference_pixels: [u64; 2],
-    /// Whether a reference is stretched to the nearest of the recommended sizes instead.
-    pub stretches_references: bool,
+    pub reference_fit: ReferenceFit,
     /// Whether it can start from a picture, with a strength and a mask.
     pub source_image: bool,
     /// The picture that it reads in extra channels of each token, and cannot run without.
@@ -68,10 +70,23 @@ pub struct Profile {
     /// Whether it takes ControlNets and Redux.
     pub add_ons: bool,
     pub max_pixels: u64,
+    pub max_side: u32,
     /// The largest area that it was trained on.
     pub trained_pixels: u64,
     /// The widths and heights that it draws best. The first is the default.
     pub recommended_sizes: &'static [[u32; 2]],
+}
+
+/// How a reference is brought to whole tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReferenceFit {
+    /// It is shrunk if it is too large, and cropped.
+    Crop,
+    /// It is stretched to the nearest of the recommended sizes.
+    Stretch,
+    /// If it is alone it is kept whole, and mirrored outwards. Several are cropped.
+    Pad,
 }
 
 /// What follows the latent's channels in each token of a model's input.

@@ -41,8 +41,17 @@ pub struct Template {
     /// A last token that survives a cut.
     pub end: Option<&'static str>,
     pub padding: &'static str,
+    /// If this is given, a prompt is padded only to a multiple of it, and not to the full length.
+    pub pad_multiple: Option<usize>,
     /// Whether it pads on the left by default. A request may then choose the side.
     pub pads_left: bool,
+}
+
+impl Template {
+    /// Returns the length that so many tokens are padded to, if a prompt is cut at `limit`.
+    pub fn padded(&self, tokens: usize, limit: usize) -> usize {
+        self.pad_multiple.map_or(limit, |multiple| tokens.max(1).next_multiple_of(multiple).min(limit))
+    }
 }
 
 pub struct Tokenizer {
@@ -142,7 +151,7 @@ impl Tokenizer {
             unknown.extend(word.filter(|word| !unknown.contains(word)));
         }
 
-        let mut real = 0..ids.len();
+        let (mut real, length) = (0..ids.len(), self.template.padded(ids.len(), length));
         ids.resize(length, self.padding);
         match (self.template.part, side) {
             (_, Padding::Left) => {

@@ -178,18 +178,13 @@ fn step(g: &mut Graph, transformer: &Transformer) {
         sequence: g.state(DType::BF16, TOKENS, transformer.text_width()),
         pooled: transformer.pooled_width().map(|width| g.state(DType::BF16, 1, width)),
     };
-    let times = g.constant(timestep::embed([1.0]));
-    let context = transformer.prepare(
-        g,
-        conditioning,
-        Conditioning(vec![Condition::Text(TOKENS)]).positions(&flux2::KLEIN, GRID),
-        times,
-        1.0,
-    );
+    let times = g.constant(timestep::embed([1.0, 0.0]));
     let latent = g.state(DType::F32, GRID.tokens(), transformer.latent_channels());
+    let positions = Conditioning(vec![Condition::Text(TOKENS)]).positions(&flux2::KLEIN, GRID);
+    let context = transformer.prepare(g, conditioning, latent, positions, times, 1.0);
     let extra = transformer.input_channels() - latent.cols;
     let channels = (extra > 0).then(|| g.state(DType::F32, latent.rows, extra));
-    let (modulations, precision) = (context.modulations, Precision::Exact);
+    let (modulations, precision) = (context.modulations.row(0), Precision::Exact);
     let input = StepInput {
         context: &context,
         modulations,
@@ -200,7 +195,7 @@ fn step(g: &mut Graph, transformer: &Transformer) {
         precision,
         has_int8_attention: false,
     };
-    transformer.forward(g, input, Prompts::Positive);
+    transformer.forward(g, input, &[Prompts::Positive]);
 }
 
 /// It sees no installed model.

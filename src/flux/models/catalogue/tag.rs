@@ -39,7 +39,9 @@ impl Tag {
         let (name, tier) = word.split_once(':').unwrap_or((&word, ""));
         !word.contains(char::is_whitespace)
             && (Self::nearest(name).is_some()
-                || ["flux-", "flux1", "flux2", "flux.1", "flux.2"].iter().any(|start| name.starts_with(start))
+                || ["flux-", "flux1", "flux2", "flux3", "flux.1", "flux.2", "flux.3"]
+                    .iter()
+                    .any(|start| name.starts_with(start))
                 || tier == "fp16"
                 || Self::all().any(|tag| tag.tier.name == tier))
     }
@@ -103,11 +105,11 @@ mod tests {
     }
 
     #[test]
-    fn there_are_73_tags_and_each_has_all_the_parts_of_its_family() {
-        assert_eq!(Tag::all().count(), 73);
+    fn there_are_83_tags_and_each_has_all_the_parts_of_its_family() {
+        assert_eq!(Tag::all().count(), 83);
         for tag in Tag::all() {
             let own = tag.components().filter(|(part, _)| !part.is_add_on());
-            assert_eq!(own.count(), if tag.model.name.starts_with("flux2") { 4 } else { 6 }, "{tag}");
+            assert_eq!(own.count(), if tag.model.kind.profile().family == "flux" { 6 } else { 4 }, "{tag}");
         }
     }
 

@@ -3,12 +3,13 @@
 use super::comfy;
 use super::listing::Listing;
 use crate::flux::models::catalogue::{ControlNetSizes, Sizes, Tag, Tier};
+use crate::flux::models::flux3::QWEN3_VL;
 use crate::flux::models::{EncoderNetwork, ModelSpec, Part};
 use crate::flux::nn::encoder::{CLIP_TOKENS, LanguageSpec};
 use crate::flux::nn::timestep::EMBEDDING_SIZE;
-use crate::flux::nn::transformer::{BlockForm, BlockSpec};
+use crate::flux::nn::transformer::BlockSpec;
 use crate::flux::nn::vae::{Normalisation, VaeSpec};
-use crate::tensor::DType::{self, BF16, F8_E4M3, F32, NVFP4};
+use crate::tensor::DType::{self, BF16, F8_E4M3, F32, INT8, NVFP4};
 use crate::tensor::op::HEAD_SIZE;
 
 const CLIP_WIDTH: usize = 768;
@@ -70,6 +71,7 @@ fn backbone(
     let (mut list, mut norms) = (Listing::default(), Vec::new());
     let mut linear = |name: &str, dtype, rows, cols| {
         match dtype {
+            INT8 => comfy::int8(&mut list, name, rows, cols),
             NVFP4 => comfy::nvfp4(&mut list, name, rows, cols),
             F8_E4M3 if format == NVFP4 => comfy::scaled_fp8(&mut list, name, rows, cols),
             _ => list.weight(name, dtype, &[rows, cols]),
@@ -79,27 +81,36 @@ fn backbone(
         }
     };
     linear(names.image_in, BF16, width, model.input_channels(4 * model.vae.channels));
+    if spec.has_own_blocks() {
+        linear(names.reference_in, BF16, width, 4 * model.vae.channels);
+    }
     linear(names.text_in, BF16, width, taps * sizes.encoder_width);
     let guidance = spec.has_guidance.then_some((names.guidance_in, EMBEDDING_SIZE));
+    let next_time = spec.has_next_time.then_some((names.next_time_in, EMBEDDING_SIZE));
     let pooled = spec.has_pooled_text.then_some((names.vector_in, CLIP_WIDTH));
-    for (embedder, inputs) in [(names.time_in, EMBEDDING_SIZE)].into_iter().chain(guidance).chain(pooled) {
+    for (embedder, inputs) in
+        [(names.time_in, EMBEDDING_SIZE)].into_iter().chain(next_time).chain(guidance).chain(pooled)
+    {
         linear(&format!("{embedder}.{}", names.embedder_layers[0]), BF16, width, inputs);
         linear(&format!("{embedder}.{}", names.embedder_layers[1]), BF16, width, width);
     }
     for ((BlockSpec { form, .. }, (prefix, sets)), &count) in spec.blocks.iter().zip(names.blocks).zip(blocks) {
-        let (rows, cols) = match form {
-            BlockForm::Serial => (vec![3 * width, spec.mlp as usize * mlp], vec![width, mlp]),
-            BlockForm::Parallel => (vec![3 * width + spec.mlp as usize * mlp], vec![width + mlp]),
-        };
         for (number, set) in (0..count).flat_map(|number| sets.iter().map(move |set| (number, set))) {
-            let block = format!("{prefix}.{number}");
-            let inputs = set.inputs.iter().zip(&rows).map(|(name, &rows)| (name, rows, width));
-            let outputs = set.outputs.iter().zip(&cols).map(|(name, &cols)| (name, width, cols));
+            let (block, mlp_rows) = (format!("{prefix}.{number}"), spec.mlp as usize * mlp);
+            let rows = match set.inputs.len() - 1 {
+                0 => vec![3 * width + mlp_rows],
+                qkv => [vec![3 * width / qkv; qkv], vec![mlp_rows]].concat(),
+            };
+            let cols = if set.outputs.len() == 1 { vec![width + mlp] } else { vec![width, mlp] };
+            let inputs = set.inputs.iter().zip(rows).map(|(name, rows)| (name, rows, width));
+            let outputs = set.outputs.iter().zip(cols).map(|(name, cols)| (name, width, cols));
             for (name, rows, cols) in inputs.chain(outputs) {
                 linear(&format!("{block}.{name}"), format_of(name), rows, cols);
             }
-            if number == 0 || !spec.shares_modulation {
-                let name = set.modulation_of(spec.shares_modulation, &block, 0);
+            let modulations =
+                if spec.shares_modulation { set.shared_modulations.len() * usize::from(number == 0) } else { 1 };
+            for stream in 0..modulations {
+                let name = set.modulation_of(spec.shares_modulation, &block, stream);
                 let dtype = if spec.shares_modulation { BF16 } else { format_of(&name) };
                 linear(&name, dtype, form.modulation_vectors() * width, width);
             }
@@ -114,6 +125,10 @@ fn backbone(
 fn language_model(spec: &LanguageSpec, sizes: &Sizes) -> Listing {
     let mut list = Listing::default();
     list.weight("token_embd", BF16, &[VOCABULARY, sizes.encoder_width]);
+    if *spec == QWEN3_VL {
+        // Its vision tower is never read, but tells it from Qwen3.
+        list.bias("visual.patch_embed.proj", 1024);
+    }
     for layer in (0..spec.layers()).map(|i| format!("blk.{i}")) {
         list.encoder_layer(&layer, sizes, 8 * HEAD_SIZE, "attn_output");
         for norm in ["attn_q_norm", "attn_k_norm"].iter().filter(|_| spec.has_qk_norms) {

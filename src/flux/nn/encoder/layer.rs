@@ -4,7 +4,7 @@ use crate::Result;
 use crate::flux::nn::lora::Target;
 use crate::graph::Graph;
 use crate::io::Checkpoint;
-use crate::tensor::op::{Activation, Convert, Epilogue, MAX_NORM_COLS, NormKind, RowNorm};
+use crate::tensor::op::{Activation, Epilogue, MAX_NORM_COLS, NormKind, RowNorm};
 use crate::tensor::{DType, HostTensor, View};
 
 pub struct Layer {
@@ -84,8 +84,8 @@ pub fn embed<F>(g: &mut Graph, rows: usize, width: usize, look_up: F) -> View
 where
     F: Fn(usize, &mut [f32]) + Send + Sync + 'static,
 {
-    let (x, out) = (g.constant(HostTensor::from_rows(DType::BF16, rows, width, look_up)), g.activation(rows, width));
-    g.push(Convert { x, out })
+    let x = g.constant(HostTensor::from_rows(DType::BF16, rows, width, look_up));
+    g.rounded_copy(x)
 }
 
 pub fn embed_tokens(g: &mut Graph, table: &HostTensor, ids: Vec<u32>) -> View {

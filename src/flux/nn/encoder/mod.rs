@@ -14,4 +14,4 @@ pub use language::{LanguageModel, LanguageSpec};
 pub use redux::{ReduxInput, ReduxProjector};
 pub use siglip::Siglip;
 pub use t5::T5;
-pub use text::{EncoderInput, MAX_TEXT_TOKENS, Text, TextEmbeddings, TextEncoder, Tokens};
+pub use text::{EncoderInput, Text, TextEmbeddings, TextEncoder, Tokens};

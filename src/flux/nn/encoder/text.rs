@@ -10,9 +10,6 @@ use crate::graph::Graph;
 use crate::tensor::op::Convert;
 use crate::tensor::{DType, View};
 
-/// The longest prompt of any model.
-pub const MAX_TEXT_TOKENS: usize = 512;
-
 #[derive(Clone, Default)]
 pub struct Tokens {
     /// The token ids, cut or padded to a fixed length. The transformer attends to the padding too.

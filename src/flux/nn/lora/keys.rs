@@ -62,7 +62,7 @@ const SUFFIXES: [(&str, Role); 28] = {
 const HEAD_NORMS: [&str; 6] = [".query_norm", ".key_norm", ".norm_q", ".norm_k", ".norm_added_q", ".norm_added_k"];
 
 /// The prefixes that trainers put before a layer's name. Several may come one after another.
-const PREFIXES: [&str; 23] = [
+const PREFIXES: [&str; 24] = [
     "pipe_dit_",
     "lora_unet_",
     "lora_transformer_",
@@ -82,6 +82,7 @@ const PREFIXES: [&str; 23] = [
     "t5xxl_",
     "qwen3_4b_",
     "qwen3_8b_",
+    "qwen3vl_4b_",
     "mistral3_24b_",
     "language_model_",
     "text_model_",

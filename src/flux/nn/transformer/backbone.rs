@@ -16,6 +16,8 @@ use crate::tensor::{HostTensor, View};
 pub struct Backbone {
     pub spec: &'static TransformerSpec,
     pub image_in: LinearLayer,
+    /// The references' input layer, unless they share the image's.
+    pub reference_in: Option<LinearLayer>,
     pub text_in: LinearLayer,
     pub modulator: Modulator,
     pub blocks: Vec<Block>,
@@ -78,6 +80,15 @@ impl Backbone {
         self.blocks.iter().filter(|block| block.kind == kind).count()
     }
 
+    /// Lists the indices of the blocks that one stream has to itself, or with `None` those that join the streams.
+    pub fn blocks_of(&self, stream: Option<Stream>) -> Range<usize> {
+        let is_of = |block: &Block| self.spec.blocks[block.kind].only_stream() == stream;
+        self.blocks
+            .iter()
+            .position(is_of)
+            .map_or(0..0, |first| first..first + self.blocks.iter().filter(|it| is_of(it)).count())
+    }
+
     /// Returns the table of rotations for the rows of a pass that follows every prompt.
     pub fn rope_table(&self, g: &mut Graph, positions: &Positions) -> View {
         let axes = positions.in_order().flat_map(|position| &position[..self.rope.axes.len()]);
@@ -90,7 +101,7 @@ impl Backbone {
         g.set_precision(precision);
         match self.spec.blocks[block.kind].form {
             BlockForm::Serial => self.serial_block(g, index, &block.runs(pass), pass),
-            BlockForm::Parallel => self.parallel_block(g, index, &block.runs(pass), pass),
+            BlockForm::Parallel => self.parallel_block(g, index, &block.runs(pass), pass, precision),
         }
         g.set_precision(Precision::Exact);
     }
@@ -109,8 +120,8 @@ impl Backbone {
         g.together(runs, |g, run| run.add_output(g, 1, hidden, x));
     }
 
-    /// Attention and the MLP write side by side into the input of one projection.
-    fn parallel_block(&self, g: &mut Graph, block: usize, runs: &[Run], pass: &Pass) {
+    /// Attention and the MLP write side by side into the input of one projection. The block has one set of weights.
+    fn parallel_block(&self, g: &mut Graph, block: usize, runs: &[Run], pass: &Pass, precision: Precision) {
         let x = pass.x;
         let outputs = &runs[0].weights.outputs;
         let qkv = pass.new_qkv(g);
@@ -118,8 +129,11 @@ impl Backbone {
         let [attended, hidden] = both.split_cols([x.cols, both.cols - x.cols]);
         let normed = g.layer_input(x.rows, x.cols);
         g.together(runs, |g, run| self.modulate(g, run, 0, x, normed));
-        g.together(runs, |g, run| self.mlp_in(g, run, normed, hidden));
-        g.together(runs, |g, run| self.project_heads(g, run, normed, pass.rope, qkv));
+        // These layers read no modulation, so one GEMM can take every run. But a norm can quantise only its own rows.
+        let whole = [Run { rows: runs[0].rows.start..runs[runs.len() - 1].rows.end, ..runs[0] }];
+        let unmodulated = if precision == Precision::Exact { &whole } else { runs };
+        g.together(unmodulated, |g, run| self.mlp_in(g, run, normed, hidden));
+        g.together(unmodulated, |g, run| self.project_heads(g, run, normed, pass.rope, qkv));
         pass.attend(g, block, runs.iter().map(|run| &run.rows), qkv, attended);
         for (index, y) in if outputs.len() == 1 { vec![both] } else { vec![attended, hidden] }.into_iter().enumerate() {
             g.together(runs, |g, run| run.add_output(g, index, y, x));

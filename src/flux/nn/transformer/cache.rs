@@ -6,7 +6,8 @@
 //! closing    the last layer, from out
 //! ```
 //!
-//! So a step that leaves out nothing has the bits of a plain one.
+//! So a step that leaves out nothing has the bits of a plain one. Where streams have blocks of their own, those always
+//! run, and the first block is the first that joins them.
 
 use super::{Prompts, StepInput, Transformer};
 use crate::graph::{Graph, Phase};
@@ -37,17 +38,18 @@ impl Transformer {
     /// Runs [`Self::forward`] for each of `passes`, with all blocks but the first in the segment's optional phase.
     pub fn forward_with_cache(&self, g: &mut Graph, input: StepInput, passes: &[Prompts]) -> (Vec<View>, StepCache) {
         let (modulations, mut branches) = (input.modulations, Vec::new());
+        let (streams, blocks) = (self.run_own_blocks(g, input), self.backbone.blocks_of(None));
         let passes = Vec::from_iter(passes.iter().map(|&prompts| {
-            let pass = self.embed(g, input, prompts);
+            let pass = self.embed(g, input, streams, prompts);
             let own = Vec::from_iter(pass.drawn.iter().map(|&x| Branch::new(g, x)));
-            self.run_blocks(g, &pass, 0..1, input);
+            self.run_blocks(g, &pass, blocks.start..blocks.start + 1, input);
             own.iter().for_each(|branch| branch.estimate(g));
             branches.extend(own);
             pass
         }));
         g.in_phase(Phase::Optional, |g| {
             branches.iter().for_each(|branch| branch.begin_rest(g));
-            passes.iter().for_each(|pass| self.run_blocks(g, pass, 1..self.backbone.blocks.len(), input));
+            passes.iter().for_each(|pass| self.run_blocks(g, pass, blocks.start + 1..blocks.end, input));
             branches.iter().for_each(|branch| branch.end_rest(g));
         });
         let velocities = branches.iter().map(|branch| self.velocity(g, branch.out, modulations)).collect();

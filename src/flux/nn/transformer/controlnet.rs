@@ -87,7 +87,7 @@ impl ControlNet {
 
     /// Returns its modulations, with a row for each of `times`. All its pictures share them.
     pub fn modulations(&self, g: &mut Graph, text: TextEmbeddings, times: View, guidance: f32) -> View {
-        self.backbone.modulator.table(g, times, guidance, text.pooled)
+        self.backbone.modulator.table(g, times, guidance, text.pooled, false)
     }
 
     /// Computes the context of one control. `picture` is its FP32 tokens, and `positions` are the transformer's.
@@ -112,7 +112,7 @@ impl ControlNet {
 
         let (prompts, image) = (vec![[&prompt[..first], prompt].concat()], positions.image[..picture.rows].into());
         let positions = Positions { prompts, image, drawn_tokens: picture.rows };
-        let rounded = round(g, picture);
+        let rounded = g.rounded_copy(picture);
         ControlContext {
             text: rows,
             rope: self.backbone.rope_table(g, &positions),
@@ -134,7 +134,7 @@ impl ControlNet {
                 (0..).zip(&main.blocks).filter(|(_, it)| (it.kind, it.number / interval) == (own.kind, own.number));
             let served = Vec::from_iter(served.map(|(index, _)| index));
             if !served.is_empty() {
-                let sum = round(g, zeros);
+                let sum = g.rounded_copy(zeros);
                 residuals.sums.push((index, sum));
                 residuals.by_block.extend(served.into_iter().map(|block| (block, sum)));
             }
@@ -154,7 +154,7 @@ impl ControlNet {
         let ControlContext { text, ref positions, rope, picture, scale } = *context;
         let pass = Pass::new(g, &self.backbone, positions, Prompts::Positive, References::Joint, rope, modulations);
         let pass = Pass { has_int8_attention: input.has_int8_attention, ..pass };
-        let (latent, x) = (round(g, input.latent.slice_rows(0..picture.rows)), pass.drawn[0]);
+        let (latent, x) = (g.rounded_copy(input.latent.slice_rows(0..picture.rows)), pass.drawn[0]);
         g.push(Convert { x: text, out: pass.x.slice_rows(0..text.rows) });
         self.backbone.image_in.apply_into(g, latent, Activation::Identity, x);
         g.push(AddScaled { x, y: picture, factor: 1.0, out: x });
@@ -166,10 +166,4 @@ impl ControlNet {
             done = block + 1;
         }
     }
-}
-
-/// Returns a new activation with the values of `x`.
-fn round(g: &mut Graph, x: View) -> View {
-    let out = g.activation(x.rows, x.cols);
-    g.push(Convert { x, out })
 }

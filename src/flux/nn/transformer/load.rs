@@ -41,7 +41,7 @@ impl Transformer {
         let last = reader.linear(names.last_modulation, 2 * width, width)?.halves();
         let shift_then_scale = [names.last_shift_half, 1 - names.last_shift_half].map(|half| Ok(last[half].clone()));
         Ok(Self {
-            last_modulation: backbone.modulator.add(LinearLayer::stack(shift_then_scale)?, Time::Step),
+            last_modulation: backbone.modulator.add(LinearLayer::stack(shift_then_scale)?, Time::Step, false),
             image_out: reader.linear(names.image_out, reader.dimensions_of(names.image_out)?.0, width)?,
             backbone,
             unadapted: Default::default(),
@@ -78,9 +78,10 @@ impl Backbone {
 
         config.confirm("attention_head_dim", HEAD_SIZE)?;
         config.confirm("patch_size", 1)?;
-        if config.get("guidance_embeds")? == Some(!spec.has_guidance) {
-            let cause = format!("the weights beside it need {}", spec.has_guidance);
-            return Err(config.error("guidance_embeds", cause));
+        for (key, needed) in [("guidance_embeds", spec.has_guidance), ("flow_map", spec.has_next_time)] {
+            if config.get(key)? == Some(!needed) {
+                return Err(config.error(key, format_args!("the weights beside it need {needed}")));
+            }
         }
 
         let mut reader = BlockReader { reader: own, modulator: stem.modulator()?, slots: HashMap::new(), mlp };
@@ -93,6 +94,7 @@ impl Backbone {
         let backbone = Self {
             spec,
             image_in: stem.linear(stem.names.image_in, width, channels)?,
+            reference_in: spec.has_own_blocks().then(|| own.linear(names.reference_in, width, channels)).transpose()?,
             text_in: own.linear(names.text_in, width, text_width)?,
             blocks,
             modulator: reader.modulator,
@@ -160,7 +162,9 @@ impl Reader<'_> {
         let guidance = spec.has_guidance.then(|| embedder(names.guidance_in, EMBEDDING_SIZE));
         let pooled = (spec.has_pooled_text)
             .then(|| embedder(names.vector_in, self.inputs_of(&layers(names.vector_in)[0])?.next_multiple_of(8)));
-        Ok(Modulator::new(embedder(names.time_in, EMBEDDING_SIZE)?, guidance.transpose()?, pooled.transpose()?))
+        let next_time = spec.has_next_time.then(|| embedder(names.next_time_in, EMBEDDING_SIZE));
+        let time = embedder(names.time_in, EMBEDDING_SIZE)?;
+        Ok(Modulator::new(time, next_time.transpose()?, guidance.transpose()?, pooled.transpose()?))
     }
 }
 
@@ -192,6 +196,9 @@ impl BlockReader<'_> {
         let mlp_rows = spec.mlp as usize * self.mlp;
         let (qkv, mlp_in) = match names.inputs {
             [qkv @ .., mlp] if !qkv.is_empty() => {
+                let is_stored = |name: &&str| file.has_prefix(&format!("{block}.{name}."));
+                let fused = names.other_qkv.get(..1).filter(|fused| !is_stored(&qkv[0]) && is_stored(&fused[0]));
+                let qkv = fused.unwrap_or(qkv);
                 let qkv = LinearLayer::stack(qkv.iter().map(|name| linear(name, 3 * width / qkv.len(), width)))?;
                 (qkv, linear(mlp, mlp_rows, width)?)
             }
@@ -216,7 +223,13 @@ impl BlockReader<'_> {
                 Some(&slot) => self.modulator.layer(slot).clone(),
                 None => reader.linear(&name, form.modulation_vectors() * width, width)?,
             };
-            Ok((stream, *self.slots.entry((name, time)).or_insert_with(|| self.modulator.add(layer, time))))
+            Ok((
+                stream,
+                *self
+                    .slots
+                    .entry((name, time))
+                    .or_insert_with(|| self.modulator.add(layer, time, stream == Stream::Reference)),
+            ))
         };
         Ok(WeightSet {
             qkv,

@@ -26,7 +26,10 @@ pub struct Transformer {
 
 /// All that does not depend on the latent.
 pub struct Context {
+    /// The projection of the text, and of references that have a layer of their own. Each has also been through its own
+    /// blocks, if those are the same in every step.
     text: View,
+    references: Option<View>,
     positions: Positions,
     rope: View,
     /// A row for each noise level.
@@ -38,6 +41,14 @@ impl Context {
     pub fn drawn_tokens(&self) -> usize {
         self.positions.drawn_tokens
     }
+}
+
+/// The rows of each stream after the blocks that it has to itself. All the passes of a step share them.
+#[derive(Clone, Copy)]
+pub(super) struct Streams {
+    image: View,
+    text: View,
+    references: Option<View>,
 }
 
 #[derive(Clone, Copy)]
@@ -92,26 +103,73 @@ impl Transformer {
         sets.flat_map(|set| [&set.qkv, &set.mlp_in].into_iter().chain(&set.outputs)).flat_map(|layer| &layer.weights)
     }
 
-    /// Computes the context of a render. `times` embeds the noise levels at which [`Self::forward`] will run.
+    /// Computes the context of a render. `latent` is a step's, of which only the references are read. `times` embeds
+    /// the noise levels at which [`Self::forward`] will run.
     pub fn prepare(
         &self,
         g: &mut Graph,
         text: TextEmbeddings,
+        latent: View,
         positions: Positions,
         times: View,
         guidance: f32,
     ) -> Context {
-        let Backbone { text_in, modulator, .. } = &self.backbone;
+        let Backbone { spec, text_in, reference_in, modulator, .. } = &self.backbone;
         let (pooled, text) = (text.pooled, text_in.apply(g, text.sequence, Activation::Identity));
+        let tokens = Some(latent.slice_rows(positions.drawn_tokens..latent.rows)).filter(|tokens| tokens.rows > 0);
+        let references = reference_in.as_ref().zip(tokens).map(|(layer, tokens)| {
+            let rounded = g.rounded_copy(tokens);
+            layer.apply(g, rounded, Activation::Identity)
+        });
         let rope = self.backbone.rope_table(g, &positions);
-        Context { text, positions, rope, modulations: modulator.table(g, times, guidance, pooled) }
+        let modulations = modulator.table(g, times, guidance, pooled, tokens.is_some());
+        for (stream, x) in [(Stream::Text, Some(text)), (Stream::Reference, references)] {
+            if let Some(x) = x.filter(|_| spec.is_constant(stream)) {
+                let pass = Pass::of_stream(stream, x, &positions, rope, modulations.row(0));
+                self.backbone
+                    .blocks_of(Some(stream))
+                    .for_each(|it| self.backbone.run_block(g, &pass, it, Precision::Exact));
+            }
+        }
+        Context { text, references, positions, rope, modulations }
     }
 
-    /// Returns the image's velocity for each of `prompts`.
-    pub fn forward(&self, g: &mut Graph, input: StepInput, prompts: Prompts) -> Vec<View> {
-        let pass = self.embed(g, input, prompts);
-        self.run_blocks(g, &pass, 0..self.backbone.blocks.len(), input);
-        pass.drawn.iter().map(|&x| self.velocity(g, x, input.modulations)).collect()
+    /// Returns the image's velocity for each prompt of each of `passes`.
+    pub fn forward(&self, g: &mut Graph, input: StepInput, passes: &[Prompts]) -> Vec<View> {
+        let (streams, mut velocities) = (self.run_own_blocks(g, input), Vec::new());
+        for &prompts in passes {
+            let pass = self.embed(g, input, streams, prompts);
+            self.run_blocks(g, &pass, self.backbone.blocks_of(None), input);
+            velocities.extend(pass.drawn.iter().map(|&x| self.velocity(g, x, input.modulations)));
+        }
+        velocities
+    }
+
+    /// Runs the blocks that each stream has to itself, if the model has any, but for those that the context has run.
+    pub(super) fn run_own_blocks(&self, g: &mut Graph, input: StepInput) -> Option<Streams> {
+        let (spec, Context { text, references, positions, rope, .. }) = (self.backbone.spec, input.context);
+        let run = |g: &mut Graph, stream, x| {
+            let pass = Pass::of_stream(stream, x, positions, *rope, input.modulations);
+            let pass = Pass { has_int8_attention: input.has_int8_attention, ..pass };
+            self.run_blocks(g, &pass, self.backbone.blocks_of(Some(stream)), input);
+            x
+        };
+        let continued = |g: &mut Graph, stream, x| match spec.is_constant(stream) {
+            true => x,
+            false => {
+                let copy = g.rounded_copy(x);
+                run(g, stream, copy)
+            }
+        };
+        spec.has_own_blocks().then(|| {
+            let latent = g.rounded_copy(input.latent.slice_rows(0..positions.drawn_tokens));
+            let image = self.backbone.image_in.apply(g, latent, Activation::Identity);
+            Streams {
+                image: run(g, Stream::Image, image),
+                text: continued(g, Stream::Text, *text),
+                references: references.map(|x| continued(g, Stream::Reference, x)),
+            }
+        })
     }
 
     /// Adds a place in each block for the keys and values of so many reference tokens.
@@ -123,12 +181,19 @@ impl Transformer {
     /// nor the step, so any row of the modulations will do.
     pub fn record_references(&self, g: &mut Graph, input: StepInput, keys: &[View]) {
         let Context { positions, rope, modulations, .. } = input.context;
-        let pass = Pass::of_references(g, positions, keys, *rope, modulations.row(0), input.has_int8_attention);
+        let x = g.activation(keys[0].rows, self.width());
+        let pass = Pass::of_stream(Stream::Reference, x, positions, *rope, modulations.row(0));
+        let pass = Pass {
+            references: References::Recorded(keys.into()),
+            has_int8_attention: input.has_int8_attention,
+            ..pass
+        };
         self.embed_streams(g, &pass, input, Prompts::Positive);
         self.run_blocks(g, &pass, 0..self.backbone.blocks.len(), input);
     }
 
-    pub(super) fn embed(&self, g: &mut Graph, input: StepInput, prompts: Prompts) -> Pass {
+    /// Starts a pass of the blocks that join the streams.
+    pub(super) fn embed(&self, g: &mut Graph, input: StepInput, streams: Option<Streams>, prompts: Prompts) -> Pass {
         let (Context { positions, rope, .. }, spec) = (input.context, self.backbone.spec);
         let references = match input.reference_keys {
             Some(keys) => References::Kept(keys.into()),
@@ -137,7 +202,18 @@ impl Transformer {
         };
         let pass = Pass::new(g, &self.backbone, positions, prompts, references, *rope, input.modulations);
         let pass = Pass { has_int8_attention: input.has_int8_attention, ..pass };
-        self.embed_streams(g, &pass, input, prompts);
+        let Some(Streams { image, text, references }) = streams else {
+            self.embed_streams(g, &pass, input, prompts);
+            return pass;
+        };
+        for (stream, rows) in &pass.streams {
+            let x = match stream {
+                Stream::Text => prompts.share(text, rows.len()),
+                Stream::Image => image,
+                Stream::Reference => references.expect("the pass has their rows"),
+            };
+            g.push(Convert { x, out: pass.x.slice_rows(rows.clone()) });
+        }
         pass
     }
 

@@ -12,10 +12,11 @@ pub type Embedder = [LinearLayer; 2];
 
 pub struct Modulator {
     time_in: Embedder,
+    next_time_in: Option<Embedder>,
     guidance_in: Option<Embedder>,
     vector_in: Option<Embedder>,
     /// The modulation layers, whose outputs lie side by side in the table.
-    layers: Vec<(LinearLayer, Time)>,
+    layers: Vec<(LinearLayer, Time, Slot)>,
 }
 
 /// The noise level that a modulation is for.
@@ -31,11 +32,17 @@ pub struct Slot {
     layer: usize,
     start: usize,
     end: usize,
+    /// Whether it serves only references. Its columns are then counted from the right, so a table can leave them out.
+    is_for_references: bool,
 }
 
 impl Slot {
-    pub fn of(self, row: View) -> View {
-        row.slice_cols(self.start..self.end)
+    pub fn of(self, table: View) -> View {
+        table.slice_cols(if self.is_for_references {
+            table.cols - self.end..table.cols - self.start
+        } else {
+            self.start..self.end
+        })
     }
 }
 
@@ -47,52 +54,67 @@ pub struct Modulation {
 }
 
 impl Modulator {
-    pub fn new(time_in: Embedder, guidance_in: Option<Embedder>, vector_in: Option<Embedder>) -> Self {
-        Self { time_in, guidance_in, vector_in, layers: vec![] }
+    pub fn new(
+        time_in: Embedder,
+        next_time_in: Option<Embedder>,
+        guidance_in: Option<Embedder>,
+        vector_in: Option<Embedder>,
+    ) -> Self {
+        Self { time_in, next_time_in, guidance_in, vector_in, layers: vec![] }
     }
 
-    pub fn add(&mut self, layer: LinearLayer, time: Time) -> Slot {
-        let start = self.cols();
-        self.layers.push((layer, time));
-        Slot { layer: self.layers.len() - 1, start, end: self.cols() }
+    pub fn add(&mut self, layer: LinearLayer, time: Time, is_for_references: bool) -> Slot {
+        let start = self.cols(is_for_references);
+        let slot = Slot { layer: self.layers.len(), start, end: start + layer.rows(), is_for_references };
+        self.layers.push((layer, time, slot));
+        slot
     }
 
     pub fn layer(&self, slot: Slot) -> &LinearLayer {
         &self.layers[slot.layer].0
     }
 
-    /// Returns the embedders of time, guidance and the pooled text.
-    pub fn embedders(&self) -> [Option<&Embedder>; 3] {
-        [Some(&self.time_in), self.guidance_in.as_ref(), self.vector_in.as_ref()]
+    /// Returns the embedders of the time, the next time, guidance and the pooled text.
+    pub fn embedders(&self) -> [Option<&Embedder>; 4] {
+        [Some(&self.time_in), self.next_time_in.as_ref(), self.guidance_in.as_ref(), self.vector_in.as_ref()]
     }
 
     pub fn pooled_width(&self) -> Option<usize> {
         self.vector_in.as_ref().map(|embedder| embedder[0].cols())
     }
 
-    fn cols(&self) -> usize {
-        self.layers.iter().map(|(layer, _)| layer.rows()).sum()
+    fn cols(&self, is_for_references: bool) -> usize {
+        let slots = self.layers.iter().filter(|(.., slot)| slot.is_for_references == is_for_references);
+        slots.map(|(layer, ..)| layer.rows()).sum()
     }
 
-    /// Returns the FP32 table, with a row for each of `times`, which are the embeddings of noise levels.
-    pub fn table(&self, g: &mut Graph, times: View, guidance: f32, pooled: Option<View>) -> View {
-        let vector = self.vector(g, times, guidance, pooled);
-        let at_zero = self.layers.iter().any(|(_, time)| *time == Time::Zero).then(|| {
-            let zeros = g.constant(timestep::embed(vec![0.0; times.rows]));
-            self.vector(g, zeros, guidance, pooled)
+    /// Returns the FP32 table, with a row for each step. `times` embeds their noise levels, and the one after the last if
+    /// the model reads that.
+    pub fn table(&self, g: &mut Graph, times: View, guidance: f32, pooled: Option<View>, has_references: bool) -> View {
+        let steps = times.rows - usize::from(self.next_time_in.is_some());
+        let layers = self.layers.iter().filter(|(.., slot)| has_references || !slot.is_for_references);
+        let next = self.next_time_in.as_ref().map(|[first, last]| {
+            let hidden = first.apply(g, times.slice_rows(1..times.rows), Activation::Silu);
+            let out = g.temporary(DType::F32, steps, last.rows());
+            last.apply_into(g, hidden, Activation::Identity, out)
         });
-        let (table, mut end) = (g.state(DType::F32, times.rows, self.cols()), 0);
-        for (layer, time) in &self.layers {
+        let vector = self.vector(g, times.slice_rows(0..steps), next, guidance, pooled);
+        let at_zero = layers.clone().any(|(_, time, _)| *time == Time::Zero).then(|| {
+            let zeros = g.constant(timestep::embed(vec![0.0; steps]));
+            self.vector(g, zeros, next, guidance, pooled)
+        });
+        let table = g.state(DType::F32, steps, layers.clone().map(|(layer, ..)| layer.rows()).sum());
+        for (layer, time, slot) in layers {
             let vector = at_zero.filter(|_| *time == Time::Zero).unwrap_or(vector);
-            end += layer.rows();
-            layer.apply_into(g, vector, Activation::Identity, table.slice_cols(end - layer.rows()..end));
+            layer.apply_into(g, vector, Activation::Identity, slot.of(table));
         }
         table
     }
 
     /// Returns the SiLU of the sum of the embedders. Those that are the same for every step add up in FP32, each
-    /// serving as the next one's bias, so the sum is rounded once.
-    fn vector(&self, g: &mut Graph, times: View, guidance: f32, pooled: Option<View>) -> View {
+    /// serving as the next one's bias, so the sum is rounded once. `next` embeds each step's next time, in a model that
+    /// has no other term. It serves as a bias too, and so takes a launch for each step.
+    fn vector(&self, g: &mut Graph, times: View, next: Option<View>, guidance: f32, pooled: Option<View>) -> View {
         let guidance = self.guidance_in.as_ref().map(|embedder| (embedder, g.constant(timestep::embed([guidance]))));
         let constant_terms = Vec::from_iter(guidance.into_iter().chain(self.vector_in.as_ref().zip(pooled)));
 
@@ -107,6 +129,13 @@ impl Modulator {
             bias = Some(g.linear_into(hidden, &last.weights, epilogue, sum));
         }
         let hidden = self.time_in[0].apply(g, times, Activation::Silu);
-        g.linear(hidden, &self.time_in[1].weights, Epilogue::Plain { bias, activation: Activation::Silu })
+        let (weights, epilogue) =
+            (&self.time_in[1].weights, |bias| Epilogue::Plain { bias, activation: Activation::Silu });
+        let Some(next) = next else { return g.linear(hidden, weights, epilogue(bias)) };
+        let out = g.activation(next.rows, next.cols);
+        (0..out.rows).for_each(|step| {
+            _ = g.linear_into(hidden.row(step), weights, epilogue(Some(next.row(step))), out.row(step))
+        });
+        out
     }
 }

@@ -2,8 +2,11 @@
 
 pub struct Names {
     pub image_in: &'static str,
+    /// The references' input layer, in a model whose streams have their own blocks.
+    pub reference_in: &'static str,
     pub text_in: &'static str,
     pub time_in: &'static str,
+    pub next_time_in: &'static str,
     pub guidance_in: &'static str,
     pub vector_in: &'static str,
     pub embedder_layers: [&'static str; 2],
@@ -25,7 +28,7 @@ pub struct BlockNames {
     pub norms: [&'static str; 2],
     /// Attention's output and then the MLP's, or one matrix for both.
     pub outputs: &'static [&'static str],
-    /// The names that only adapters give to the fused QKV, and to attention's output.
+    /// The names that only adapters and some converted files give to the fused QKV, and to attention's output.
     pub other_qkv: &'static [&'static str],
     pub other_attention_out: &'static [&'static str],
 }
@@ -40,8 +43,10 @@ impl BlockNames {
 
 pub const BFL: Names = Names {
     image_in: "img_in",
+    reference_in: "emb_in.image_cond",
     text_in: "txt_in",
     time_in: "time_in",
+    next_time_in: "ref_time_in",
     guidance_in: "guidance_in",
     vector_in: "vector_in",
     embedder_layers: ["in_layer", "out_layer"],
@@ -83,7 +88,9 @@ const BFL_SINGLE: BlockNames = BlockNames {
 
 pub const DIFFUSERS_1: Names = Names {
     image_in: "x_embedder",
+    reference_in: "x_embedders.image_cond",
     text_in: "context_embedder",
+    next_time_in: "target_timestep_embedder",
     time_in: "time_text_embed.timestep_embedder",
     guidance_in: "time_text_embed.guidance_embedder",
     vector_in: "time_text_embed.text_embedder",
@@ -148,6 +155,64 @@ const SINGLE_2: BlockNames = BlockNames {
     other_qkv: &["qkv"],
     other_attention_out: &["proj"],
     ..SINGLE_1
+};
+
+pub const BFL_3: Names = Names {
+    image_in: "emb_in.image",
+    last_modulation: "final_layer.image.adaLN_modulation.1",
+    image_out: "final_layer.image.linear",
+    blocks: &[
+        (
+            "content_mode_blocks.image",
+            &[BlockNames { shared_modulations: &["early_stream_modulations.image.lin"], ..BFL_JOINT }],
+        ),
+        ("txt_mode_blocks", &[BlockNames { shared_modulations: &["early_stream_modulations.txt.lin"], ..BFL_JOINT }]),
+        (
+            "content_mode_blocks.image_cond",
+            &[BlockNames { shared_modulations: &["early_stream_modulations.image_cond.lin"], ..BFL_JOINT }],
+        ),
+        ("single_blocks", &[BFL_JOINT]),
+    ],
+    ..BFL
+};
+
+const BFL_JOINT: BlockNames = BlockNames {
+    shared_modulations: &[
+        "single_stream_modulations.txt.lin",
+        "single_stream_modulations.image.lin",
+        "single_stream_modulations.image_cond.lin",
+    ],
+    inputs: &["q_proj", "k_proj", "v_proj", "mlp_in"],
+    outputs: &["attn_out", "mlp_out"],
+    other_attention_out: &[],
+    ..BFL_SINGLE
+};
+
+pub const DIFFUSERS_3: Names = Names {
+    image_in: "x_embedders.image",
+    time_in: "timestep_embedder",
+    blocks: &[
+        (
+            "mode_blocks.image",
+            &[BlockNames { shared_modulations: &["early_stream_modulations.image.linear"], ..JOINT_3 }],
+        ),
+        ("txt_mode_blocks", &[BlockNames { shared_modulations: &["early_stream_modulations.txt.linear"], ..JOINT_3 }]),
+        (
+            "mode_blocks.image_cond",
+            &[BlockNames { shared_modulations: &["early_stream_modulations.image_cond.linear"], ..JOINT_3 }],
+        ),
+        ("single_transformer_blocks", &[JOINT_3]),
+    ],
+    ..DIFFUSERS_1
+};
+
+const JOINT_3: BlockNames = BlockNames {
+    shared_modulations: &[
+        "single_stream_modulations.txt.linear",
+        "single_stream_modulations.image.linear",
+        "single_stream_modulations.image_cond.linear",
+    ],
+    ..IMAGE_2
 };
 
 pub const DIFFSYNTH: Names = Names {

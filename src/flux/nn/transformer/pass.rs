@@ -117,26 +117,25 @@ impl Pass {
         }
     }
 
-    /// Makes a pass over the references alone, which records their keys and values.
-    pub fn of_references(
-        g: &mut Graph,
-        positions: &Positions,
-        keys: &[View],
-        rope: View,
-        modulations: View,
-        has_int8_attention: bool,
-    ) -> Self {
-        let x = g.activation(keys[0].rows, keys[0].cols / 2);
+    /// Makes a pass over the rows `x` of one stream alone. `rope` has the rows of a pass that follows every prompt.
+    pub fn of_stream(stream: Stream, x: View, positions: &Positions, rope: View, modulations: View) -> Self {
+        let (drawn, all) = (positions.drawn_tokens, positions.image.len());
+        let (tokens, following) = match stream {
+            Stream::Text => (0..0, all),
+            Stream::Image => (0..drawn, all - drawn),
+            Stream::Reference => (drawn..all, 0),
+        };
+        let has_negative = stream == Stream::Text && positions.prompts.len() > 1;
         Self {
             x,
-            rope: Prompts::Positive.share(rope, x.rows),
+            rope: Prompts::Positive.share(rope.slice_rows(0..rope.rows - following), x.rows),
             modulations,
-            streams: vec![(Stream::Reference, 0..x.rows)],
-            tokens: positions.drawn_tokens..positions.image.len(),
+            streams: vec![(stream, 0..x.rows)],
+            tokens,
             drawn: vec![],
-            has_int8_attention,
-            references: References::Recorded(keys.into()),
-            middle: 0,
+            has_int8_attention: false,
+            references: References::Joint,
+            middle: if has_negative { positions.prompts[0].len() } else { 0 },
         }
     }
 

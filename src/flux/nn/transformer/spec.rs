@@ -17,6 +17,8 @@ pub struct TransformerSpec {
     pub clean_streams: &'static [Stream],
     /// Whether references attend only to each other. Their keys and values are then the same in every step.
     pub isolates_references: bool,
+    /// Whether every modulation also reads the noise level after the step.
+    pub has_next_time: bool,
     pub has_guidance: bool,
     pub has_pooled_text: bool,
     /// How many of a head's dimensions each axis of a position turns.
@@ -29,6 +31,16 @@ pub struct TransformerSpec {
 impl TransformerSpec {
     pub fn has_reference_stream(&self) -> bool {
         self.blocks.iter().flat_map(|block| block.weight_sets).any(|streams| streams.contains(&Stream::Reference))
+    }
+
+    /// Returns whether each stream has an input layer and blocks of its own, before those that join them.
+    pub fn has_own_blocks(&self) -> bool {
+        self.blocks[0].only_stream().is_some()
+    }
+
+    /// Returns whether a stream's own blocks give the same in every step.
+    pub fn is_constant(&self, stream: Stream) -> bool {
+        self.clean_streams.contains(&stream) && !self.has_next_time
     }
 
     pub fn names_in(&self, file: &Checkpoint) -> &'static Names {
@@ -56,6 +68,11 @@ impl BlockSpec {
         weight_sets: &[&[Stream::Text, Stream::Image]],
         count_key: "num_single_layers",
     };
+
+    /// Returns the stream that has such a block to itself, if one does.
+    pub fn only_stream(&self) -> Option<Stream> {
+        if let [[stream]] = self.weight_sets { Some(*stream) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

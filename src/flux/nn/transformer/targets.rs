@@ -38,7 +38,8 @@ impl Backbone {
 
     fn add_stem(&self, targets: &mut Targets, names: &Names) {
         targets.add(names.text_in, Target::layer(&self.text_in));
-        let embedders = [names.time_in, names.guidance_in, names.vector_in];
+        self.reference_in.iter().for_each(|layer| targets.add(names.reference_in, Target::layer(layer)));
+        let embedders = [names.time_in, names.next_time_in, names.guidance_in, names.vector_in];
         for (name, embedder) in embedders.iter().zip(self.modulator.embedders()) {
             for (part, layer) in names.embedder_layers.iter().zip(embedder.into_iter().flatten()) {
                 targets.add(format!("{name}.{part}"), Target::layer(layer));

@@ -1,8 +1,7 @@
-//! Reads Qwen3 or Mistral under the names of transformers or of llama.cpp.
+//! Reads Qwen3, Qwen3-VL or Mistral under the names of transformers or of llama.cpp.
 
 use super::{Block, LanguageModel, LanguageSpec};
 use crate::Result;
-use crate::flux::nn::encoder::MAX_TEXT_TOKENS;
 use crate::flux::nn::encoder::layer::{Layer, LayerNames, Widths, check_sizes};
 use crate::flux::nn::lora::{Target, Targets};
 use crate::flux::nn::rope::Rope;
@@ -118,7 +117,7 @@ impl LanguageModel {
         let theta = config.positive("rope_theta")?.or(config.positive("rope_parameters/rope_theta")?);
         let epsilon = config.positive("rms_norm_eps")?;
         Ok(Self {
-            taps: spec.taps,
+            spec,
             embedding: file.weight(names.embedding, &[vocabulary, width])?,
             blocks: (0..needed).map(block).collect::<Result<_>>()?,
             rope: Rope { axes: vec![HEAD_SIZE], theta: theta.or(stored("rope.freq_base")?).unwrap_or(spec.theta) },
@@ -131,13 +130,13 @@ impl LanguageModel {
 /// Refuses a scaled or partial RoPE, and a window that a prompt could outgrow.
 fn check_attention(file: &Checkpoint, config: &Config, spec: &LanguageSpec) -> Result<()> {
     for key in ["rope_scaling/rope_type", "rope_scaling/type", "rope_parameters/rope_type", "rope_parameters/type"] {
-        config.require(key, &["default"], FIX)?;
+        config.require(key, &["default", "mrope"], FIX)?;
     }
     for key in ["partial_rotary_factor", "rope_parameters/partial_rotary_factor"] {
         config.require(key, &[1], FIX)?;
     }
     let has_window = spec.obeys_window || config.get("use_sliding_window")? == Some(true);
-    if config.get::<usize>("sliding_window")?.is_some_and(|window| has_window && window < MAX_TEXT_TOKENS) {
+    if config.get::<usize>("sliding_window")?.is_some_and(|window| has_window && window < spec.max_tokens) {
         return Err(config.error("sliding_window", format_args!("it is shorter than a prompt. {FIX}")));
     }
     let architecture = file.metadata("general.architecture").and_then(|name| name.as_str()).unwrap_or_default();

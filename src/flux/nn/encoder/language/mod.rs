@@ -1,4 +1,4 @@
-//! The decoder-style text encoder: Qwen3 or Mistral. The conditioning is its residual stream at several depths, side by
+//! The decoder-style text encoder: Qwen3, Qwen3-VL or Mistral. The conditioning is its residual stream at several depths, side by
 //! side.
 
 mod load;
@@ -26,6 +26,10 @@ pub struct LanguageSpec {
     pub obeys_window: bool,
     /// Its names in GGUF metadata.
     pub architectures: &'static [&'static str],
+    /// The position of every token of padding on the right, if they do not count on from the prompt.
+    pub padding_position: Option<f32>,
+    /// The longest prompt that it is given.
+    pub max_tokens: usize,
     /// llama.cpp reorders the queries and keys of some architectures, so that RoPE turns neighbours.
     pub llama_cpp_pairing: Pairing,
 }
@@ -38,7 +42,7 @@ impl LanguageSpec {
 }
 
 pub struct LanguageModel {
-    taps: &'static [usize],
+    spec: &'static LanguageSpec,
     embedding: HostTensor,
     /// The blocks up to the last tap. Later ones are never touched.
     blocks: Vec<Block>,
@@ -56,7 +60,8 @@ struct Block {
 /// The prompts share one stream, so that each weight is read once for all of them.
 ///
 /// Left-padding tokens attend to nothing, so they skip attention and do not depend on their position. All their rows
-/// are then equal, and one row at the top of the stream stands for them.
+/// are then equal, and one row at the top of the stream stands for them. Right-padding tokens that have one position
+/// see the same keys, so one row after the prompt stands for those.
 struct Batch {
     ids: Vec<u32>,
     /// The position of each row after that padding row.
@@ -66,13 +71,15 @@ struct Batch {
 }
 
 impl Batch {
-    fn new(prompts: &[Tokens]) -> Self {
+    fn new(prompts: &[Tokens], padding_position: Option<f32>) -> Self {
         let left_padding = prompts.iter().find(|tokens| tokens.real.start > 0).map(|tokens| tokens.ids[0]);
         let mut batch = Self { ids: Vec::from_iter(left_padding), positions: vec![], sequences: vec![] };
         for Tokens { ids, real, .. } in prompts {
             let first = batch.positions.len();
-            batch.ids.extend(&ids[real.start..]);
-            batch.positions.extend((real.start..ids.len()).map(|position| position as f32));
+            let rows = real.start..if padding_position.is_some() { ids.len().min(real.end + 1) } else { ids.len() };
+            let position = |index| padding_position.filter(|_| index >= real.end).unwrap_or(index as f32);
+            batch.ids.extend(&ids[rows.clone()]);
+            batch.positions.extend(rows.map(position));
             batch.sequences.push([first..batch.positions.len(), first..first + real.len()]);
         }
         batch
@@ -85,13 +92,16 @@ impl Batch {
     /// Copies the stream to a row for every token.
     fn spread(&self, g: &mut Graph, prompts: &[Tokens], stream: View, out: View) {
         let mut end = 0;
-        for (length, [rows, _]) in prompts.iter().map(|tokens| tokens.ids.len()).zip(&self.sequences) {
-            end += length;
-            let (padding, rest) = (end - length..end - rows.len(), end - rows.len()..end);
-            if !padding.is_empty() {
-                g.push(Convert { x: stream.row(0).repeated(padding.len()), out: out.slice_rows(padding) });
+        for (Tokens { ids, real, .. }, [rows, _]) in prompts.iter().zip(&self.sequences) {
+            let (own, out) = (self.attending(stream).slice_rows(rows.clone()), out.slice_rows(end..end + ids.len()));
+            let (computed, last) = (real.start..real.start + own.rows, own.row(own.rows - 1));
+            end += ids.len();
+            for (x, rows) in [(stream.row(0), 0..computed.start), (last, computed.end..ids.len())] {
+                if !rows.is_empty() {
+                    g.push(Convert { x: x.repeated(rows.len()), out: out.slice_rows(rows) });
+                }
             }
-            g.push(Convert { x: self.attending(stream).slice_rows(rows.clone()), out: out.slice_rows(rest) });
+            g.push(Convert { x: own, out: out.slice_rows(computed) });
         }
     }
 }
@@ -102,12 +112,12 @@ impl TextEncoder for LanguageModel {
     }
 
     fn width(&self) -> usize {
-        self.taps.len() * self.embedding.cols
+        self.spec.taps.len() * self.embedding.cols
     }
 
     /// Returns a row for every token of every prompt, padding included.
     fn forward(&self, g: &mut Graph, prompts: &[Tokens]) -> View {
-        let batch = Batch::new(prompts);
+        let batch = Batch::new(prompts, self.spec.padding_position);
         let stream = embed_tokens(g, &self.embedding, batch.ids.clone());
         let rope = self.rope.table(g, batch.positions.clone());
 
@@ -115,7 +125,7 @@ impl TextEncoder for LanguageModel {
         for (depth, block) in (1..).zip(&self.blocks) {
             self.attention(g, block, batch.attending(stream), rope, &batch.sequences);
             block.layer.add_mlp(g, stream, Activation::Silu, self.epsilon);
-            if let Some(tap) = self.taps.iter().position(|&tap| tap == depth) {
+            if let Some(tap) = self.spec.taps.iter().position(|&tap| tap == depth) {
                 batch.spread(g, prompts, stream, embeddings.slice_cols(tap * stream.cols..(tap + 1) * stream.cols));
             }
         }
