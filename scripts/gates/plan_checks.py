@@ -16,7 +16,7 @@ class Model(NamedTuple):
     name: str
     width: int
     blocks: int
-    teraflop: float  # of linear layers and attention, worked out from the architecture for 4,608 tokens
+    teraflop: float  # of linear layers and attention, worked out from the architecture for the plan's tokens
 
 
 class Launches(NamedTuple):
@@ -34,6 +34,7 @@ MODELS = [
     Model("flux2-klein", 3072, 5 + 20, 28.3 + 6.5),
     Model("flux2-klein-9b", 4096, 8 + 24, 64.3 + 11.1),
     Model("flux2-dev", 6144, 8 + 48, 253.3 + 29.2),
+    Model("flux3-klein", 3072, 5 + 5 + 28, 35.8 + 7.7),
 ]
 
 SMALL_TILES = Rule(9, "small tiles in a block, where N is not d", at_most(0))

@@ -39,6 +39,8 @@ DEV_Q8 = Workload("FLUX.1 dev, Q8_0", "flux-dev:q8")
 DEV_INT8 = Workload("FLUX.1 dev, INT8", "flux-dev:bf16", ("--precision", "int8"))
 DEV_FAST = Workload("FLUX.1 dev, fast", "flux-dev:bf16", ("--fast",))
 DEV_FP4 = Workload("FLUX.1 dev, NVFP4", "flux-dev:nvfp4", ("--precision", "fp4", "--fast"))
+KLEIN_3 = Workload("FLUX 3 Klein, BF16", "flux3-klein:bf16")
+KLEIN_3_FAST = Workload("FLUX 3 Klein, fast", "flux3-klein:bf16", ("--fast",))
 
 
 def timed(workload: Workload, tuned: bool = False) -> str:
@@ -63,7 +65,7 @@ class Check:
 
     def stages(self) -> Iterator[Stage]:
         yield Stage("admission", self.admission, 180)
-        for workload in (DEV, DEV_FP8, KLEIN, DEV_FAST, DEV_FP4, DEV_Q8):
+        for workload in (DEV, DEV_FP8, KLEIN, KLEIN_3, DEV_FAST, KLEIN_3_FAST, DEV_FP4, DEV_Q8):
             yield Stage(timed(workload), partial(self.time, workload))
 
         yield Stage("full-card cases against the CPU", partial(self.verify, ["full card", "--rounds", "1"]))
@@ -102,7 +104,9 @@ class Check:
         yield Stage("compute-sanitizer", self.sanitize, 120)
         yield Stage("offsets past 32 bits", self.far, 120)
         for name, request in [
-            ("Klein 9B at 1328x1328", "flux2-klein-9b:bf16 --width 1328 --height 1328"),
+            ("FLUX 3 Klein Base", "flux3-klein-base:bf16"),
+            ("Klein 9B at 2048x2048", "flux2-klein-9b:bf16 --width 2048 --height 2048"),
+            ("FLUX.1 dev with a ControlNet", "flux-controlnet:pro2 --steps 4"),
             ("FLUX.2 Dev in 23 GB", "flux2-dev:q4 --steps 4 --max-vram 23GB"),
             ("FLUX.2 Dev in 7 GB", "flux2-dev:q4 --steps 4 --max-vram 7GB"),
         ]:

@@ -45,6 +45,7 @@ pub struct WeightSet {
 }
 
 /// Neighbouring rows that have the same weights and the same modulation.
+#[derive(Clone)]
 struct Run<'a> {
     weights: &'a WeightSet,
     modulation: View,
@@ -101,7 +102,19 @@ impl Backbone {
         g.set_precision(precision);
         match self.spec.blocks[block.kind].form {
             BlockForm::Serial => self.serial_block(g, index, &block.runs(pass), pass),
-            BlockForm::Parallel => self.parallel_block(g, index, &block.runs(pass), pass, precision),
+            BlockForm::Parallel => self.parallel_blocks(g, &[index], pass, precision),
+        }
+        g.set_precision(Precision::Exact);
+    }
+
+    /// Runs the blocks that the streams of a pass have to themselves. Those at the same depth share their launches, so
+    /// that a short text does not leave most of a GPU idle.
+    pub fn run_own_blocks(&self, g: &mut Graph, pass: &Pass, precision: Precision) {
+        let own = Vec::from_iter(pass.streams.iter().map(|(stream, _)| self.blocks_of(Some(*stream))));
+        g.set_precision(precision);
+        for depth in 0..own.iter().map(Range::len).max().unwrap_or(0) {
+            let blocks = Vec::from_iter(own.iter().filter_map(|blocks| blocks.clone().nth(depth)));
+            self.parallel_blocks(g, &blocks, pass, precision);
         }
         g.set_precision(Precision::Exact);
     }
@@ -120,9 +133,10 @@ impl Backbone {
         g.together(runs, |g, run| run.add_output(g, 1, hidden, x));
     }
 
-    /// Attention and the MLP write side by side into the input of one projection. The block has one set of weights.
-    fn parallel_block(&self, g: &mut Graph, block: usize, runs: &[Run], pass: &Pass, precision: Precision) {
-        let x = pass.x;
+    /// Runs blocks that serve different rows. Attention and the MLP write side by side into the input of the projections.
+    fn parallel_blocks<'a>(&'a self, g: &mut Graph, blocks: &[usize], pass: &Pass, precision: Precision) {
+        let by_block = Vec::from_iter(blocks.iter().map(|&index| self.blocks[index].runs(pass)));
+        let (x, runs) = (pass.x, &by_block.concat());
         let outputs = &runs[0].weights.outputs;
         let qkv = pass.new_qkv(g);
         let both = g.layer_input(x.rows, outputs.iter().map(LinearLayer::cols).sum());
@@ -130,11 +144,13 @@ impl Backbone {
         let normed = g.layer_input(x.rows, x.cols);
         g.together(runs, |g, run| self.modulate(g, run, 0, x, normed));
         // These layers read no modulation, so one GEMM can take every run. But a norm can quantise only its own rows.
-        let whole = [Run { rows: runs[0].rows.start..runs[runs.len() - 1].rows.end, ..runs[0] }];
-        let unmodulated = if precision == Precision::Exact { &whole } else { runs };
+        let whole = |runs: &Vec<Run<'a>>| Run { rows: runs[0].rows.start..runs[runs.len() - 1].rows.end, ..runs[0] };
+        let unmodulated = if precision == Precision::Exact { &by_block.iter().map(whole).collect() } else { runs };
         g.together(unmodulated, |g, run| self.mlp_in(g, run, normed, hidden));
         g.together(unmodulated, |g, run| self.project_heads(g, run, normed, pass.rope, qkv));
-        pass.attend(g, block, runs.iter().map(|run| &run.rows), qkv, attended);
+        for (&block, runs) in blocks.iter().zip(&by_block) {
+            pass.attend(g, block, runs.iter().map(|run| &run.rows), qkv, attended);
+        }
         for (index, y) in if outputs.len() == 1 { vec![both] } else { vec![attended, hidden] }.into_iter().enumerate() {
             g.together(runs, |g, run| run.add_output(g, index, y, x));
         }

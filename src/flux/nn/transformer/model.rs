@@ -124,11 +124,9 @@ impl Transformer {
         let rope = self.backbone.rope_table(g, &positions);
         let modulations = modulator.table(g, times, guidance, pooled, tokens.is_some());
         for (stream, x) in [(Stream::Text, Some(text)), (Stream::Reference, references)] {
-            if let Some(x) = x.filter(|_| spec.is_constant(stream)) {
+            if let Some(x) = x.filter(|_| spec.has_constant_streams()) {
                 let pass = Pass::of_stream(stream, x, &positions, rope, modulations.row(0));
-                self.backbone
-                    .blocks_of(Some(stream))
-                    .for_each(|it| self.backbone.run_block(g, &pass, it, Precision::Exact));
+                self.backbone.run_own_blocks(g, &pass, Precision::Exact);
             }
         }
         Context { text, references, positions, rope, modulations }
@@ -147,29 +145,30 @@ impl Transformer {
 
     /// Runs the blocks that each stream has to itself, if the model has any, but for those that the context has run.
     pub(super) fn run_own_blocks(&self, g: &mut Graph, input: StepInput) -> Option<Streams> {
-        let (spec, Context { text, references, positions, rope, .. }) = (self.backbone.spec, input.context);
-        let run = |g: &mut Graph, stream, x| {
-            let pass = Pass::of_stream(stream, x, positions, *rope, input.modulations);
-            let pass = Pass { has_int8_attention: input.has_int8_attention, ..pass };
-            self.run_blocks(g, &pass, self.backbone.blocks_of(Some(stream)), input);
-            x
+        let (backbone, &Context { text, references, ref positions, rope, .. }) = (&self.backbone, input.context);
+        if !backbone.spec.has_own_blocks() {
+            return None;
+        }
+        let pass = if backbone.spec.has_constant_streams() {
+            let x = g.activation(positions.drawn_tokens, self.width());
+            Pass::of_stream(Stream::Image, x, positions, rope, input.modulations)
+        } else {
+            Pass::new(g, backbone, positions, Prompts::Positive, References::Joint, rope, input.modulations)
         };
-        let continued = |g: &mut Graph, stream, x| match spec.is_constant(stream) {
-            true => x,
-            false => {
-                let copy = g.rounded_copy(x);
-                run(g, stream, copy)
-            }
+        let rows_of = |wanted| {
+            pass.streams.iter().find(|(stream, _)| *stream == wanted).map(|it| pass.x.slice_rows(it.1.clone()))
         };
-        spec.has_own_blocks().then(|| {
-            let latent = g.rounded_copy(input.latent.slice_rows(0..positions.drawn_tokens));
-            let image = self.backbone.image_in.apply(g, latent, Activation::Identity);
-            Streams {
-                image: run(g, Stream::Image, image),
-                text: continued(g, Stream::Text, *text),
-                references: references.map(|x| continued(g, Stream::Reference, x)),
-            }
-        })
+        let image = rows_of(Stream::Image).expect("both passes have it");
+        let latent = g.rounded_copy(input.latent.slice_rows(0..image.rows));
+        backbone.image_in.apply_into(g, latent, Activation::Identity, image);
+        let mut placed = |stream, x| rows_of(stream).map_or(x, |out| g.push(Convert { x, out }));
+        let streams = Streams {
+            image,
+            text: placed(Stream::Text, text),
+            references: references.map(|x| placed(Stream::Reference, x)),
+        };
+        backbone.run_own_blocks(g, &Pass { has_int8_attention: input.has_int8_attention, ..pass }, input.precision);
+        Some(streams)
     }
 
     /// Adds a place in each block for the keys and values of so many reference tokens.

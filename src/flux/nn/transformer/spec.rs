@@ -38,9 +38,10 @@ impl TransformerSpec {
         self.blocks[0].only_stream().is_some()
     }
 
-    /// Returns whether a stream's own blocks give the same in every step.
-    pub fn is_constant(&self, stream: Stream) -> bool {
-        self.clean_streams.contains(&stream) && !self.has_next_time
+    /// Returns whether the own blocks of the text and of the references give the same in every step. A model for which
+    /// they do not follows only one prompt.
+    pub fn has_constant_streams(&self) -> bool {
+        self.clean_streams == [Stream::Text, Stream::Reference] && !self.has_next_time
     }
 
     pub fn names_in(&self, file: &Checkpoint) -> &'static Names {
