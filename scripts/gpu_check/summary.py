@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .runner import Result, Status
-from .stages import DEV, DEV_FAST, DEV_FP4, DEV_FP8, DEV_INT8, DEV_Q8, KLEIN, in_pytorch, timed
+from .stages import DEV, DEV_FAST, DEV_FP4, DEV_FP8, DEV_INT8, DEV_Q8, KLEIN, KLEIN_3, KLEIN_3_FAST, in_pytorch, timed
 
 FORMAT = 1
 HEADINGS = ("1024x1024, ms", "ours", "tuned", "PyTorch", "compiled", "ratio", "MHz", "W")
@@ -35,7 +35,8 @@ def rows(results: Sequence[Result]) -> Iterator[Row]:
         return 1e3 * result.data[key]["seconds"] if key in result.data else None
 
     steps = [(workload, "step") for workload in (DEV, DEV_Q8, DEV_FP8, DEV_INT8, DEV_FAST, DEV_FP4, KLEIN)]
-    for workload, key in [*steps, (KLEIN, "total")]:
+    images = [(workload, "total") for workload in (KLEIN, KLEIN_3, KLEIN_3_FAST)]
+    for workload, key in [*steps, *images]:
         runs = [find(timed(workload, tuned)) for tuned in (False, True)]
         # The time of a render that gave a wrong picture is no result.
         ours, tuned = (milliseconds(run, key) if run.status is Status.PASSED else None for run in runs)
@@ -56,7 +57,7 @@ def as_text(host: dict[str, Any], results: Sequence[Result]) -> str:
         return "-" if value is None else f"{value:.{digits}f}"
 
     def line(work: str, *cells: str) -> str:
-        return f"{work:<28}" + "".join(f"{cell:>10}" for cell in cells)
+        return f"{work:<30}" + "".join(f"{cell:>10}" for cell in cells)
 
     unfinished = [result for result in results if result.status is not Status.PASSED]
     tally = Counter(result.status for result in results)

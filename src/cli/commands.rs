@@ -60,7 +60,7 @@ fn long_version() -> String {
 }
 
 #[derive(Parser)]
-#[command(version, long_version = long_version(), about = "Turns prompts into images with FLUX.1 and FLUX.2", after_help = EXAMPLES)]
+#[command(version, long_version = long_version(), about = "Turns prompts into images with FLUX.1, FLUX.2 and FLUX 3", after_help = EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,

@@ -17,11 +17,12 @@ pub fn list(args: ListArgs) -> Result<()> {
     let row = |[name, size, remaining, gated, description]: [&str; 5]| {
         format!("{name:width$}  {size:>9}  {remaining:>11}  {gated:5}  {description}")
     };
-    let mut rows = vec![row(["NAME", "SIZE", "TO DOWNLOAD", "GATED", "DESCRIPTION"])];
+    let mut rows = vec![row(["NAME", "SIZE", "TO DOWNLOAD", "GATED", "DESCRIPTION (LICENCE)"])];
     for entry in &entries {
         let [size, remaining] = [entry.size_bytes, entry.remaining_download_bytes].map(size);
         let remaining = if entry.downloaded { "installed" } else { &remaining };
-        rows.push(row([&entry.name, &size, remaining, if entry.gated { "yes" } else { "no" }, entry.description]));
+        let description = format!("{} ({})", entry.description, entry.licence);
+        rows.push(row([&entry.name, &size, remaining, if entry.gated { "yes" } else { "no" }, &description]));
     }
     print(&rows.join("\n"))
 }

@@ -100,10 +100,12 @@ pub async fn edits(State(server): Shared, headers: HeaderMap, body: Body) -> Res
         let (profile, mut steering) = (registry.kind_for(&fields)?.profile(), fields.steering(registry)?);
         let is_repainted = mask.is_some() || fields.strength.is_some();
         let add_on = registry.find(fields.model.as_deref())?.add_on;
+        let is_plain_flux1 =
+            profile.add_ons && profile.max_references == 0 && profile.input_channels.is_none() && add_on.is_none();
         let reads_control = profile.input_channels == Some(InputChannels::Control)
             || add_on == Some(Part::ControlNet)
             || !steering.models.is_empty()
-            || registry.has_controlnet() && profile.add_ons && profile.max_references == 0;
+            || registry.has_controlnet() && is_plain_flux1;
         // The picture to edit is the one that the model needs, unless the request has that under its own name.
         if reads_control && steering.controls.is_empty() && !is_repainted {
             steering.controls = std::mem::take(&mut images);

@@ -26,6 +26,7 @@ mod faults;
 mod fetch;
 mod flux1;
 mod flux2_dev;
+mod flux3;
 mod formats;
 mod gpu;
 mod hub_access;

@@ -46,7 +46,7 @@ impl<'a> ImageInputs<'a> {
                 message!("{kind} takes no {}. {}{}", reference, fix, hint)
             }
             (_, _, Some(control)) if !profile.source_image => {
-                let fix = "Say in the prompt what to change, or use flux-fill, Klein or FLUX.1 dev";
+                let fix = "Say in the prompt what to change, or use flux-fill, FLUX.2 Klein or FLUX.1 dev";
                 message!("{kind} takes no {}: it reads each {} as a reference. {fix}", control, image)
             }
             ([_, ..], [_, ..], _) if profile.source_image => {
@@ -60,7 +60,7 @@ impl<'a> ImageInputs<'a> {
                 let instead = match control {
                     Some(_) => "Give one".into(),
                     None if profile.max_references > 0 => message!("Give several as {}", reference),
-                    None => message!("Give one, or give them as {} to a FLUX.2 model", reference),
+                    None => message!("Give one, or give them as {} to a FLUX.2 or FLUX 3 model", reference),
                 };
                 let count = images.len();
                 message!("{kind} starts from one {}, not {count}. {}", image, instead)

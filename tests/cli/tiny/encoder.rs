@@ -1,4 +1,4 @@
-//! A tiny Qwen3 or Mistral, under transformers' names and under llama.cpp's.
+//! A tiny Qwen3, Qwen3-VL or Mistral, under transformers' names and under llama.cpp's.
 
 use serde_json::{Value, json};
 
@@ -26,12 +26,13 @@ pub const GGUF_NAMES: &[(&str, &str)] = &[
 #[derive(Clone, Copy, PartialEq)]
 pub enum Architecture {
     Qwen3,
+    Qwen3Vl,
     Mistral,
 }
 
 struct Facts {
     gguf_name: &'static str,
-    /// One more than FLUX.2 reads, because transformers puts the last layer's output through the final norm.
+    /// One more than FLUX reads, because transformers puts the last layer's output through the final norm.
     layers: usize,
     theta: f64,
     epsilon: f64,
@@ -41,6 +42,7 @@ impl Architecture {
     fn facts(self) -> Facts {
         match self {
             Self::Qwen3 => Facts { gguf_name: "qwen3", layers: 28, theta: 1e6, epsilon: 1e-6 },
+            Self::Qwen3Vl => Facts { gguf_name: "qwen3vl", layers: 33, theta: 5e6, epsilon: 1e-6 },
             Self::Mistral => Facts { gguf_name: "llama", layers: 31, theta: 1e9, epsilon: 1e-5 },
         }
     }
@@ -71,7 +73,7 @@ impl Encoder {
             draw.weight(&format!("{layer}.self_attn.q_proj"), &[queries, width], 1.0);
             draw.weight(&format!("{layer}.self_attn.k_proj"), &[keys, width], 1.0);
             draw.weight(&format!("{layer}.self_attn.v_proj"), &[keys, width], 1.0);
-            if self.architecture == Architecture::Qwen3 {
+            if self.architecture != Architecture::Mistral {
                 draw.gains(format!("{layer}.self_attn.q_norm.weight"), HEAD_SIZE, 1.2);
                 draw.gains(format!("{layer}.self_attn.k_norm.weight"), HEAD_SIZE, 1.2);
             }
@@ -138,7 +140,11 @@ impl Encoder {
     pub fn config(&self) -> Value {
         let Facts { layers, theta, epsilon, .. } = self.architecture.facts();
         let text = json!({
-            "model_type": if self.architecture == Architecture::Qwen3 { "qwen3" } else { "mistral" },
+            "model_type": match self.architecture {
+                Architecture::Qwen3 => "qwen3",
+                Architecture::Qwen3Vl => "qwen3_vl_text",
+                Architecture::Mistral => "mistral",
+            },
             "head_dim": HEAD_SIZE,
             "hidden_size": self.width,
             "intermediate_size": self.mlp,
@@ -162,6 +168,7 @@ impl Encoder {
         });
         match self.architecture {
             Architecture::Qwen3 => text,
+            Architecture::Qwen3Vl => json!({"model_type": "qwen3_vl", "text_config": text}),
             Architecture::Mistral => json!({
                 "model_type": "mistral3",
                 "text_config": text,

@@ -47,7 +47,7 @@ pub fn write(files: &mut Files) {
 impl Flux2 {
     fn folder(&self, files: &mut Files, folder: &str, shards: usize, encoder: &[Checkpoint], vae: &Checkpoint) {
         let (mut index, tokenizer) = match self.encoder.architecture {
-            Architecture::Qwen3 => {
+            Architecture::Qwen3 | Architecture::Qwen3Vl => {
                 let index = json!({
                     "_class_name": "Flux2KleinPipeline",
                     "is_distilled": true,

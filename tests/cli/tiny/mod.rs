@@ -16,6 +16,7 @@ pub mod encoder;
 mod files;
 pub mod flux1;
 mod flux2;
+pub mod flux3;
 pub mod fp8;
 pub mod low_bit;
 pub mod tensor;
