@@ -1,17 +1,16 @@
 //! One request to the hub, through its redirects. This is the only code that holds the token.
 
 use std::cell::Cell;
-use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::{HeaderValue, Method, Request, Response, StatusCode};
-use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, Body};
 use url::Url;
 
 use super::content::header;
 use super::failure::{Backoff, FEW_TRIES, Failure, MANY_TRIES};
-use super::{Content, HubOptions, RemoteFile, Report, proxy};
+use super::{Content, HubOptions, RemoteFile, Report};
+use crate::io::web::{self, proxy};
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
@@ -49,12 +48,7 @@ impl<'a> Client<'a> {
             return Err(Error::request(cause).and("Correct HF_TOKEN, or run `hf auth login` again"));
         }
         let timeout = Some(options.timeout);
-        let config = Agent::config_builder()
-            .user_agent(concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")))
-            .accept_encoding("identity")
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .tls_config(tls())
+        let config = web::config()
             .timeout_resolve(timeout)
             .timeout_connect(timeout)
             .timeout_recv_response(timeout)
@@ -211,18 +205,4 @@ fn is_web(url: &Url) -> bool {
 /// Returns the only part of an address that is ever shown, since its query may be a signature.
 fn origin_of(url: &Url) -> String {
     url.origin().ascii_serialization()
-}
-
-/// Trusts the system's roots, which may hold a private authority, and Mozilla's, for a container that has none.
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, but the other provider takes minutes to build")]
-fn tls() -> TlsConfig {
-    let system = rustls_native_certs::load_native_certs();
-    for error in &system.errors {
-        log::warn!("some certificates cannot be read: {error}");
-    }
-    let roots = system.certs.iter().chain(webpki_root_certs::TLS_SERVER_ROOT_CERTS);
-    TlsConfig::builder()
-        .root_certs(roots.map(|root| Certificate::from_der(root).to_owned()).into())
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
-        .build()
 }

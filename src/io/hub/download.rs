@@ -6,10 +6,11 @@ use ureq::http::Method;
 
 use super::client::Reply;
 use super::content::{Hash, Span, header};
-use super::failure::{Backoff, FEW_TRIES, Failure, describe};
+use super::failure::{Backoff, FEW_TRIES, Failure};
 use super::partial::Source;
 use super::{Client, Content, Download, Partial, RemoteFile, Report};
 use crate::Result;
+use crate::io::web::describe;
 
 const BUFFER_BYTES: usize = 256 << 10;
 

@@ -7,6 +7,7 @@ use ureq::http::Response;
 
 use super::content::{header, number};
 use super::{Download, RemoteFile, Report};
+use crate::io::web::describe;
 use crate::{Error, ErrorKind, Result};
 
 /// The most tries in a row that bring no new byte. Their pauses outlast an outage of a minute.
@@ -91,14 +92,6 @@ impl Failure {
                 Error::new(ErrorKind::Download, format_args!("cannot download {file}: {cause}")).and(fix)
             }
         }
-    }
-}
-
-pub fn describe(error: ureq::Error) -> String {
-    match error {
-        ureq::Error::Timeout(_) => "it timed out".into(),
-        ureq::Error::Io(error) => error.to_string(),
-        error => error.to_string(),
     }
 }
 

@@ -10,7 +10,6 @@ mod content;
 mod download;
 mod failure;
 mod partial;
-mod proxy;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
