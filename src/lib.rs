@@ -30,7 +30,9 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, reason = "some items serve only the command"))]
 
 mod api;
+mod boxes;
 mod engine;
+mod expand;
 #[cfg(feature = "cli")]
 mod json;
 #[cfg(feature = "cli")]
@@ -60,8 +62,9 @@ pub mod tensor;
 pub mod verify;
 
 pub use api::{
-    AppliedControl, AppliedLora, AppliedRedux, Control, DeviceChoice, Image, ImageFormat, KernelOptions, Lora, Margins,
-    MemoryOptions, Options, Parameters, Preprocess, Progress, Redux, ReferenceSize, Request, Stage,
+    AppliedControl, AppliedLora, AppliedRedux, BoundingBox, Control, DeviceChoice, ExpandOptions, Image, ImageFormat,
+    KernelOptions, Lora, Margins, MemoryOptions, Options, Parameters, Preprocess, Progress, Redux, ReferenceSize,
+    Request, Stage,
 };
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::switch::Switch;

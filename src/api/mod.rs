@@ -1,5 +1,7 @@
 //! The plain data of the supported API: what a caller asks for, and what comes back.
 
+mod boxes;
+mod expand_options;
 mod image;
 mod options;
 mod parameters;
@@ -7,6 +9,8 @@ mod pictures;
 mod progress;
 mod request;
 
+pub use boxes::BoundingBox;
+pub use expand_options::ExpandOptions;
 pub(crate) use image::Encoding;
 pub use image::{Image, ImageFormat};
 pub use options::{DeviceChoice, KernelOptions, MemoryOptions, Options};

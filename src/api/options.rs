@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::tensor::cuda::{CompilerOptions, Paths};
-use crate::{AttentionPath, ByteSize, ConvPath, Effort, Error, HubOptions, Result, Switch};
+use crate::{AttentionPath, ByteSize, ConvPath, Effort, Error, ExpandOptions, HubOptions, Result, Switch};
 
 /// Settings that outlast a request. Start from the default and change what you need.
 #[derive(Clone, Debug)]
@@ -26,6 +26,8 @@ pub struct Options {
     pub mold_models_dir: Option<PathBuf>,
     /// Where missing files come from.
     pub hub: HubOptions,
+    /// Where prompts are expanded.
+    pub expand: ExpandOptions,
     /// Where compiled kernels, tuning and the self-check's results are kept. The default is `~/.cache/fluxcore`;
     /// `None` keeps nothing.
     pub cache_dir: Option<PathBuf>,
@@ -49,6 +51,7 @@ impl Default for Options {
             models_dir: home.clone().unwrap_or_default().join(".mold/models"),
             mold_models_dir: home.as_ref().map(|home| home.join(".mold/models")),
             hub: HubOptions::default(),
+            expand: ExpandOptions::default(),
             cache_dir: home.map(|home| home.join(".cache/fluxcore")),
             nvrtc: None,
             jit: false,

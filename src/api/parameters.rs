@@ -18,6 +18,9 @@ pub struct Parameters {
     pub version: &'static str,
     /// The prompt, whole even if the model read only part.
     pub prompt: String,
+    /// The prompt that was given, if `prompt` is its expansion.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub original_prompt: Option<String>,
     /// The negative prompt, if one was followed. It may be empty.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub negative_prompt: Option<String>,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::flux::models::Part;
-use crate::{Control, Kind, Margins, MaskMarks, Padding, Picture, Precision, Redux, ReferenceSize};
+use crate::{BoundingBox, Control, Kind, Margins, MaskMarks, Padding, Picture, Precision, Redux, ReferenceSize};
 
 /// One prompt to render. What is left as `None` takes the model's default.
 #[derive(Clone, Debug)]
@@ -15,6 +15,13 @@ pub struct Request {
     pub kind: Option<Kind>,
     /// The prompt, of at most [`Self::MAX_PROMPT_BYTES`]. FLUX 3 reads 4096 tokens, schnell 256, and others 512.
     pub prompt: String,
+    /// Where things go, for FLUX 3. There are at most [`BoundingBox::MAX_COUNT`], and they are written into the prompt.
+    pub boxes: Vec<BoundingBox>,
+    /// Whether the endpoint in [`Options::expand`](crate::Options::expand) rewrites the prompt first. It is sent the
+    /// prompt, the boxes and the references.
+    pub expand: bool,
+    /// The prompt that was given, once `prompt` is its expansion.
+    pub(crate) original_prompt: Option<String>,
     /// What to steer away from. Only the Base models follow one, and only with a guidance above 1.
     pub negative_prompt: Option<String>,
     /// The width in pixels. With a picture, the default follows that.
@@ -111,6 +118,9 @@ impl Request {
             model: model.into(),
             kind: None,
             prompt: prompt.into(),
+            boxes: vec![],
+            expand: false,
+            original_prompt: None,
             negative_prompt: None,
             width: None,
             height: None,
@@ -151,6 +161,11 @@ impl Request {
             dev_padding: Padding::default(),
             filler_tokens: Self::FILLER_TOKENS,
         }
+    }
+
+    /// Returns the request with its expansion, which holds its boxes, in place of its prompt.
+    pub(crate) fn with_caption(self, caption: String) -> Self {
+        Self { prompt: caption, original_prompt: Some(self.prompt), boxes: vec![], expand: false, ..self }
     }
 
     pub(crate) fn pictures(&self) -> impl Iterator<Item = &Picture> {

@@ -25,6 +25,10 @@ pub enum ErrorKind {
     Io,
     /// The hub cannot be reached, refuses a file, or sends one that is corrupt.
     Download,
+    /// The endpoint that expands prompts cannot be reached, refuses, or gives an answer that is of no use.
+    Expansion,
+    /// That endpoint has not answered in time.
+    ExpansionTimeout,
     /// The progress callback asked to stop.
     Cancelled,
 }

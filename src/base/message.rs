@@ -82,6 +82,7 @@ pub struct Setting {
 
 impl Setting {
     pub const BATCH: Self = Self { flag: "--batch", field: "batch_size" };
+    pub const BOX: Self = Self { flag: "--box", field: "boxes" };
     pub const CONTROL: Self = Self { flag: "--control", field: "control_image" };
     pub const CONTROL_END: Self = Self { flag: "--control-end", field: "control_end" };
     pub const CONTROL_MODE: Self = Self { flag: "--control-mode", field: "control_mode" };
@@ -89,6 +90,7 @@ impl Setting {
     pub const CONTROL_PREPROCESS: Self = Self { flag: "--control-preprocess", field: "control_preprocess" };
     pub const CONTROL_SCALE: Self = Self { flag: "--control-scale", field: "control_scale" };
     pub const CONTROL_START: Self = Self { flag: "--control-start", field: "control_start" };
+    pub const EXPAND: Self = Self { flag: "--expand", field: "expand" };
     pub const GUIDANCE: Self = Self { flag: "--guidance", field: "guidance" };
     pub const HEIGHT: Self = Self { flag: "--height", field: "height" };
     pub const IMAGE: Self = Self { flag: "--image", field: "source_image" };

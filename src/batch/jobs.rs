@@ -15,7 +15,7 @@ use crate::base::message::{Audience, Spell};
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::demo;
 use crate::json::{self, Fields, ImageSpec, Pairs, Resolver};
-use crate::{Error, Picture, Result};
+use crate::{Error, Picture, Result, boxes};
 
 const MAX_BYTES: u64 = 256_000_000;
 /// This is twice the longest prompt and negative prompt, with every byte escaped.
@@ -97,7 +97,7 @@ impl Jobs {
                 let fix = "Put a row of headings above the jobs, or name it .txt if each line is only a prompt";
                 return Err(Error::file(path, "has no column that is headed `prompt`").and(fix));
             }
-            _ => Box::new(lines.map(|(number, line)| (number, Line::Prompt(line.replace("\\n", "\n"))))),
+            _ => Box::new(lines.map(|(number, line)| (number, Line::Prompt(boxes::unescaped(line))))),
         };
         let lines = Vec::from_iter(jobs.take(MAX_IMAGES + 1));
         let (label, folder) = (path.display().to_string(), path.parent().unwrap_or(path).to_owned());

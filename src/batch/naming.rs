@@ -57,6 +57,10 @@ impl Identity {
         {
             asked += &format!("{name}{value}");
         }
+        // The answer does not count, nor who gives it, so that a batch resumes without asking again.
+        if job.question.is_some() {
+            asked += "expand";
+        }
         Self { weights: weights.to_string(), asked }
     }
 

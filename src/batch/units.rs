@@ -27,7 +27,9 @@ pub struct Unit {
     /// The digest of the content of the model's and the adapters' files.
     pub files_digest: Arc<str>,
     pub model: Arc<str>,
+    /// The prompt, before any expansion.
     pub prompt: Arc<str>,
+    pub(super) is_expanded: bool,
     /// The model and its adapters, spelt the same on every host.
     pub(super) weights: Arc<str>,
     pub(super) footprint: Arc<str>,
@@ -105,7 +107,20 @@ impl WorkList {
                 return Err(Error::request(format_args!("line {owner} has the name {file} too. Change one")));
             }
             let ([model, prompt, weights, footprint, files_digest], is_named) = (shared.clone(), fields.name.is_some());
-            let unit = Unit { line, seed, file, is_named, digest, files_digest, model, prompt, weights, footprint };
+            let is_expanded = job.question.is_some();
+            let unit = Unit {
+                line,
+                seed,
+                file,
+                is_named,
+                digest,
+                files_digest,
+                model,
+                prompt,
+                is_expanded,
+                weights,
+                footprint,
+            };
             self.units.push(unit);
         }
         Ok(())
@@ -137,16 +152,21 @@ impl Jobs {
     /// Builds the list of units. `prepare` may skip a line, by returning `None`.
     fn check(&self, mut prepare: impl FnMut(&Request) -> Result<Option<ResolvedRequest>>) -> Result<WorkList> {
         let (mut work_list, mut warnings) = (WorkList::default(), BTreeMap::<String, Vec<usize>>::new());
+        let mut first_hint = None;
         self.for_each(|line, fields, spec| {
             let Some(job) = prepare(&spec.request)? else { return Ok(()) };
             for warning in &job.warnings {
                 warnings.entry(warning.spell(Audience::JobFile)).or_default().push(line);
             }
+            first_hint = first_hint.or(job.hint.map(|hint| (line, hint)));
             work_list.add(line, fields, spec, &job, self.model_of(fields))
         })?;
         for (warning, lines) in warnings.iter().take(MAX_PROBLEMS_SHOWN) {
             let more = if lines.len() > 1 { format!(" and {} more", lines.len() - 1) } else { String::new() };
             log::warn!("{}{more}: {warning}", self.place(lines[0]));
+        }
+        if let Some((line, hint)) = first_hint {
+            log::info!("{}: {hint}", self.place(line));
         }
         work_list.units.sort_by(|a, b| (&a.weights, &a.prompt).cmp(&(&b.weights, &b.prompt)));
         Ok(work_list)
@@ -159,8 +179,12 @@ impl Jobs {
         let job = engine.prepare(&spec.request)?.resolved;
         let digest = Identity::new(self.model_of(&fields), &fields, &spec, &job).digest(unit.seed);
         if digest != unit.digest || job.files_digest() != *unit.files_digest {
-            return Err(Error::request("a file that it reads has changed since the batch began. Run the batch again"));
+            return Err(changed());
         }
         Ok((spec, job))
     }
+}
+
+pub(super) fn changed() -> Error {
+    Error::request("a file that it reads has changed since the batch began. Run the batch again")
 }

@@ -8,6 +8,8 @@ use super::edit_args::EditArgs;
 use super::kernel_args::{EffortArgs, KernelArgs};
 use super::memory_args::MemoryArgs;
 use super::models_args::{FileArgs, StoreArgs};
+use super::prompt_args::PromptArgs;
+use crate::boxes::unescaped;
 use crate::json::Steering;
 use crate::tensor::cuda::GpuSpec;
 use crate::{ByteSize, DeviceChoice, Options, Padding, Precision, Request, Result, Switch};
@@ -152,12 +154,15 @@ pub struct RunArgs {
     #[arg(long, value_name = "LIST", help_heading = "Device")]
     pub gpus: Option<String>,
 
-    /// mold's flags for what fluxcore always does
-    #[arg(long, hide = true, alias = "no-expand", overrides_with = "local")]
+    /// mold's flag for what fluxcore always does
+    #[arg(long, hide = true, overrides_with = "local")]
     pub local: bool,
 
     #[command(flatten)]
     pub output: OutputArgs,
+
+    #[command(flatten)]
+    pub prompt: PromptArgs,
 
     #[command(flatten)]
     pub render: RenderArgs,
@@ -259,9 +264,8 @@ impl RenderArgs {
     /// Keeps the control and Redux flags apart, since the pictures for them may come with later requests.
     pub fn resolve_apart(self, model: &str, prompt: &str) -> Result<(Request, Steering, Options)> {
         let Self { width, height, steps, guidance, seed, precision, dev_padding, .. } = self;
-        let unescape = |text: &str| text.replace("\\n", "\n");
-        let (mut base, mut options) = self.files.resolve(model, &unescape(prompt), self.device.options());
-        let negative_prompt = self.negative_prompt.as_deref().filter(|_| !self.no_negative).map(unescape);
+        let (mut base, mut options) = self.files.resolve(model, &unescaped(prompt), self.device.options());
+        let negative_prompt = self.negative_prompt.as_deref().filter(|_| !self.no_negative).map(unescaped);
         options.check_each_step = self.flux_debug_nonfinite;
         (options.memory, options.kernels) = (self.memory.into(), self.kernels.into());
         options.text_encoders_on_cpu = self.device_text_encoders == Some(Place::Cpu);

@@ -43,7 +43,7 @@ pub fn batch(args: BatchArgs) -> Result<()> {
 
     let open = || {
         let devices = host.devices()?;
-        let pool = Pool::open(engine, &devices, batch::THREADS_PER_DEVICE * devices.len())?;
+        let pool = Pool::open(engine, &devices, batch::threads_per_device(&left) * devices.len())?;
         batch::check_fit(&jobs, &left, engine, &pool).map(|()| pool)
     };
     let pool = (!left.is_empty()).then(open).transpose()?;
@@ -52,8 +52,8 @@ pub fn batch(args: BatchArgs) -> Result<()> {
     let tracker = Tracker::new(left.len());
     let ended = |unit: &Unit, outcome| tracker.count(&jobs, unit, outcome);
     let is_terminated = process::defer_termination();
-    let wanted = left.iter().copied().take_while(|_| !is_terminated());
-    let rendered = pool.map_or(Ok(()), |pool| batch::render(&jobs, wanted, (engine, &pool), &folder, ended));
+    let rendered =
+        pool.map_or(Ok(()), |pool| batch::render(&jobs, &left, is_terminated, (engine, &pool), &folder, ended));
     tracker.bar.finish_and_clear();
     let failures = lock(&tracker.failures);
     let done = manifest::write(&folder, &args.jobs, &units, &failures);

@@ -7,13 +7,14 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::args::{Format, RenderArgs};
+use super::prompt_args::PromptArgs;
 use super::{console, variables};
 use crate::batch::Shard;
 use crate::flux::models::catalogue::DEFAULT_MODEL;
 use crate::json::Defaults;
 use crate::serve::RateLimit;
 use crate::tensor::cuda::Gpu;
-use crate::{DeviceChoice, Engine, Error, ImageFormat, Result, pool};
+use crate::{DeviceChoice, Engine, Error, ImageFormat, Result, expand, pool};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -112,6 +113,9 @@ pub struct HostArgs {
     verbose: bool,
 
     #[command(flatten)]
+    prompt: PromptArgs,
+
+    #[command(flatten)]
     render: RenderArgs,
 }
 
@@ -130,8 +134,10 @@ impl HostArgs {
             console::hide_each_render();
         }
         let is_any_gpu = self.render.device.device.is_any_gpu;
-        let (request, steering, options) =
+        let (mut request, steering, mut options) =
             self.render.resolve_apart(self.model.as_deref().unwrap_or(DEFAULT_MODEL), "")?;
+        self.prompt.add_to(&mut request, &mut options);
+        expand::check_if_named(&options.expand)?;
         let defaults = Defaults {
             request,
             steering,

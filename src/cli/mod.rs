@@ -18,6 +18,7 @@ mod output;
 mod picture_arg;
 mod plan;
 mod process;
+mod prompt_args;
 mod pull;
 mod rm;
 mod run;
@@ -66,8 +67,7 @@ pub fn main() -> ExitCode {
     log::error!("{error}");
     ExitCode::from(match error.kind() {
         ErrorKind::InvalidRequest | ErrorKind::InvalidFile | ErrorKind::OutOfMemory => BAD_REQUEST,
-        ErrorKind::Device | ErrorKind::NonFinite | ErrorKind::Io | ErrorKind::Download | ErrorKind::Cancelled => {
-            FAILURE
-        }
+        ErrorKind::Device | ErrorKind::NonFinite | ErrorKind::Io | ErrorKind::Cancelled => FAILURE,
+        ErrorKind::Download | ErrorKind::Expansion | ErrorKind::ExpansionTimeout => FAILURE,
     })
 }

@@ -10,10 +10,9 @@ use crate::{Error, Result};
 const ONE_DEVICE: &str = "Only the text encoders can be placed, with --device-text-encoders";
 
 /// The unsupported flags, each with what to do instead.
-const FLAGS: [(&str, &str); 10] = [
+const FLAGS: [(&str, &str); 9] = [
     ("--host", "`run` renders in its own process. Send requests to `fluxcore serve` over HTTP"),
     ("--preview", "Pipe `-o -` into a viewer"),
-    ("--expand", "Give the final prompt"),
     ("--scheduler", "FLUX has one schedule, so leave it out"),
     ("--skip-verify", "Each download is checked against the hub's own hash, so leave it out"),
     ("--device-transformer", ONE_DEVICE),
@@ -47,6 +46,18 @@ pub fn refuse_other_model(word: &str) -> Result<()> {
 pub fn warn_of_host() {
     if variables::text("MOLD_HOST").is_some() {
         log::warn!("MOLD_HOST is set, but `run` renders on this host. Unset it, or send the request there over HTTP");
+    }
+}
+
+pub fn warn_of_expansion_settings() {
+    let settings = [
+        ("MOLD_EXPAND_SYSTEM_PROMPT", "Put it in a file, with its placeholders filled in, for --expand-system"),
+        ("MOLD_EXPAND_BATCH_PROMPT", "All the images of a batch share one expansion"),
+        ("MOLD_EXPAND_TEMPERATURE", "The temperature is always 0"),
+        ("MOLD_EXPAND_THINKING", "Thinking is always turned off"),
+    ];
+    for (name, instead) in settings.into_iter().filter(|(name, _)| variables::text(name).is_some()) {
+        log::warn!("{name} is set, but is not read. {instead}");
     }
 }
 

@@ -13,7 +13,7 @@ use crate::engine::resolve::is_pipeline;
 use crate::flux::models::catalogue::{DEFAULT_MODEL, Tag};
 use crate::flux::models::demo;
 use crate::tensor::cuda::Gpu;
-use crate::{DeviceChoice, Engine, Error, Parameters, Request, Result};
+use crate::{DeviceChoice, Engine, Error, Job, Parameters, Request, Result, expand};
 
 pub fn run(args: RunArgs) -> Result<()> {
     let (model, words) = match args.words.split_first() {
@@ -38,18 +38,23 @@ pub fn run(args: RunArgs) -> Result<()> {
     let prompt = if reads_prompt { read_prompt()? } else { words.join(" ") };
     let is_any_gpu = args.render.device.device.is_any_gpu;
     let (mut request, mut options) = args.render.resolve(model, &prompt)?;
+    args.prompt.add_to(&mut request, &mut options);
     (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);
     if is_any_gpu || options.device == DeviceChoice::Auto {
         options.device = first_of(args.gpus.as_deref())?.unwrap_or(options.device);
     }
     mold::warn_of_host();
 
+    if request.expand {
+        expand::check_if_named(&options.expand)?;
+    }
+
     let engine = Engine::new(options);
     let (name, missing) = engine.missing(&request)?;
     let output = Output::new(args.output, &name, request.batch)?;
     pull::download_for(&engine, &request, &missing)?;
-    let job = engine.prepare(&request)?;
-    for note in &job.resolved.notes {
+    let job = prepare(&engine, request)?;
+    for note in job.resolved.notes.iter().map(String::as_str).chain(job.resolved.hint) {
         log::info!("{note}");
     }
     for warning in job.warnings() {
@@ -68,6 +73,20 @@ pub fn run(args: RunArgs) -> Result<()> {
         log::info!("{model}, {width}x{height}, seed {seed}, on {device}, after {:.3} s", process::age());
     }
     Ok(())
+}
+
+/// Prepares a request, with its prompt expanded if it wants that.
+fn prepare(engine: &Engine, request: Request) -> Result<Job<'_>> {
+    let mut job = engine.prepare(&request)?;
+    let Some(question) = job.resolved.question.take() else { return Ok(job) };
+    drop(job);
+    // A device that cannot be used is not worth an answer, which may be slow or cost money.
+    engine.executor.device()?.check_precision(request.precision)?;
+    log::info!("expanding the prompt");
+    let caption = engine.ask(&question.draft()?)?;
+    // The endpoint's text could otherwise drive the terminal.
+    log::info!("expanded prompt: {}", caption.replace(char::is_control, " "));
+    engine.prepare(&request.with_caption(caption))
 }
 
 /// Returns the first of `--gpus`. Its variable is often set for a whole fleet, so a bad value there is only a warning.

@@ -14,7 +14,7 @@ use crate::base::files;
 use crate::{HubOptions, Options, Switch};
 
 /// A flag, and mold's variable for it.
-const MOLD_NAMES: [(&str, &str); 28] = [
+const MOLD_NAMES: [(&str, &str); 31] = [
     ("model", "MOLD_DEFAULT_MODEL"),
     ("models-dir", "MOLD_MODELS_DIR"),
     ("t5-variant", "MOLD_T5_VARIANT"),
@@ -28,6 +28,9 @@ const MOLD_NAMES: [(&str, &str); 28] = [
     ("flux2-fp8-cache", "MOLD_FLUX2_FP8_CACHE"),
     ("flux-debug-nonfinite", "MOLD_FLUX_DEBUG_NONFINITE"),
     ("flux2-qmatmul", "MOLD_FLUX2_QMATMUL"),
+    ("expand", "MOLD_EXPAND"),
+    ("expand-url", "MOLD_EXPAND_BACKEND"),
+    ("expand-model", "MOLD_EXPAND_MODEL"),
     ("port", "MOLD_PORT"),
     ("api-key", "MOLD_API_KEY"),
     ("queue-size", "MOLD_QUEUE_SIZE"),

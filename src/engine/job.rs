@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 use super::execute::{Denoiser, Executor, Reporter};
 use super::resolve::ResolvedRequest;
 use crate::base::message::{Audience, Spell};
-use crate::{Image, Progress, Result};
+use crate::{Error, Image, Progress, Result};
 
 /// A request that has passed every check that needs no device.
 pub struct Job<'a> {
@@ -31,12 +31,17 @@ impl<'a> Job<'a> {
     }
 
     /// Plans the memory, encodes the prompt and loads the model. Each image is then rendered when the iterator is asked
-    /// for it.
+    /// for it. A request that has `expand` must have been through [`Engine::expand`](crate::Engine::expand).
     ///
     /// `progress` stops the render, with [`ErrorKind::Cancelled`], by returning [`ControlFlow::Break`].
     ///
     /// [`ErrorKind::Cancelled`]: crate::ErrorKind::Cancelled
     pub fn start(self, progress: impl FnMut(Progress) -> ControlFlow<()> + 'a) -> Result<Images<'a>> {
+        if self.resolved.question.is_some() {
+            return Err(Error::request(
+                "the prompt is not expanded yet. Prepare the request that Engine::expand returns",
+            ));
+        }
         let remaining = 0..self.resolved.batch;
         Ok(Images { denoiser: Denoiser::load(self.executor, self.resolved, Reporter(Box::new(progress)))?, remaining })
     }

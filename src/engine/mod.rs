@@ -11,14 +11,15 @@ use self::execute::Executor;
 pub use self::job::{Images, Job};
 use self::plan::{MemoryBudget, PlanReport, RenderPlan};
 use self::resolve::{ModelCache, ModelFiles, ResolvedRequest, Source};
-use crate::base::message::{Audience, Spell};
+use crate::base::message::{Audience, Spell, message};
+use crate::expand::{self, Draft, Expander};
 use crate::flux::models::catalogue::{File, Tag};
 use crate::flux::models::demo;
 use crate::io::Ram;
 use crate::store::{Store, Variants};
 use crate::tensor::Backend;
 use crate::tensor::cuda::{Cuda, Dispatcher};
-use crate::{ByteSize, Download, Error, Image, Options, Request, Result};
+use crate::{ByteSize, Download, Error, ErrorKind, Image, Options, Request, Result};
 
 /// Renders requests on one device, which it opens when the first one needs it.
 ///
@@ -27,23 +28,41 @@ use crate::{ByteSize, Download, Error, Image, Options, Request, Result};
 pub struct Engine {
     pub(crate) executor: Executor,
     pub(crate) model_cache: ModelCache,
+    pub(crate) expander: Expander,
 }
 
 impl Engine {
     /// Makes an engine that has not yet touched a file or a device.
     pub fn new(options: Options) -> Self {
-        Self { executor: Executor::new(options), model_cache: ModelCache::default() }
+        Self { executor: Executor::new(options), model_cache: ModelCache::default(), expander: Expander::default() }
     }
 
     /// Renders a request's whole batch. Use [`Self::prepare`] for warnings, progress, or each image as it is finished.
     pub fn render(&self, request: &Request) -> Result<Vec<Image>> {
-        self.prepare(request)?.start(|_| ControlFlow::Continue(()))?.collect()
+        self.prepare(&self.expand(request)?)?.start(|_| ControlFlow::Continue(()))?.collect()
     }
 
     /// Checks a request and the headers of its files. It is quick, and refuses all that can be known to be wrong
-    /// without a device. It downloads nothing.
+    /// without a device. It downloads nothing, and asks no endpoint.
     pub fn prepare(&self, request: &Request) -> Result<Job<'_>> {
         self.job(request, &self.model_files(request)?)
+    }
+
+    /// Returns the request with its prompt rewritten by the endpoint in [`Options::expand`], if it has `expand` and passes
+    /// the checks of [`Self::prepare`]. Any other request is returned as it is. [`Self::render`] calls this itself.
+    ///
+    /// It waits for the answer, and loads no weights. For FLUX 3 it may first download the system prompts.
+    pub fn expand(&self, request: &Request) -> Result<Request> {
+        let question = if request.expand { self.prepare(request)?.resolved.question } else { None };
+        let Some(question) = question else { return Ok(request.clone()) };
+        Ok(request.clone().with_caption(self.ask(&question.draft()?)?))
+    }
+
+    /// Returns the caption for a prompt. One that no request could hold is the endpoint's fault, and not the caller's.
+    pub(crate) fn ask(&self, draft: &Draft) -> Result<String> {
+        let caption = self.expander.ask(self.options(), draft)?;
+        let checked = resolve::settings::check_prompt("the expanded prompt".into(), &caption);
+        checked.map(|()| caption).map_err(|error| Error::new(ErrorKind::Expansion, message!("{}", error)))
     }
 
     /// Downloads whatever a tag lacks into the models folder. A pull that fails or is cancelled resumes the next time.
@@ -70,6 +89,7 @@ impl Engine {
 
     /// Checks all that can be checked before a download, and returns the model's name and the files to download.
     pub(crate) fn missing(&self, request: &Request) -> Result<(String, Vec<&'static File>)> {
+        self.check_endpoint(request)?;
         let model_files = self.model_files(request)?;
         Ok((model_files.source.name(), ResolvedRequest::missing_files(request, &model_files)?))
     }
@@ -125,7 +145,12 @@ impl Engine {
     }
 
     fn job(&self, request: &Request, model_files: &ModelFiles) -> Result<Job<'_>> {
+        self.check_endpoint(request)?;
         Ok(Job::new(&self.executor, self.resolve(request, model_files)?))
+    }
+
+    fn check_endpoint(&self, request: &Request) -> Result<()> {
+        if request.expand { expand::check(&self.options().expand) } else { Ok(()) }
     }
 
     fn resolve(&self, request: &Request, model_files: &ModelFiles) -> Result<ResolvedRequest> {

@@ -12,13 +12,13 @@ use serde::Deserialize;
 pub use self::names::{Field, FieldType};
 pub use self::parse::{Pairs, pairs, typed};
 pub use self::steering::{Steering, control_mode};
-use self::values::{by_name, each_by_name, modes, normalised};
+use self::values::{boxes, by_name, each_by_name, modes, normalised};
 pub use self::values::{from_text, image_format};
 use crate::api::Encoding;
 use crate::engine::resolve::is_same_model;
 use crate::{
-    Error, ImageFormat, Kind, Lora, Margins, MaskMarks, Padding, Picture, Precision, Preprocess, ReferenceSize,
-    Request, Result,
+    BoundingBox, Error, ImageFormat, Kind, Lora, Margins, MaskMarks, Padding, Picture, Precision, Preprocess,
+    ReferenceSize, Request, Result,
 };
 
 /// No request has so many pictures, adapters or steps. A longer list is refused before any of it is opened.
@@ -30,6 +30,9 @@ const MAX_ITEMS: usize = 128;
 pub struct Fields {
     pub prompt: Option<String>,
     pub negative_prompt: Option<String>,
+    #[serde(deserialize_with = "boxes")]
+    pub boxes: Option<Vec<BoundingBox>>,
+    pub expand: Option<bool>,
     pub model: Option<String>,
     #[serde(deserialize_with = "by_name")]
     pub kind: Option<Kind>,
@@ -228,6 +231,8 @@ impl Fields {
             kind: self.kind.or(base.kind),
             prompt: prompt.ok_or_else(|| Error::request("there is no `prompt`. Say what to draw"))?,
             negative_prompt: self.negative_prompt.clone().or(base.negative_prompt),
+            boxes: self.boxes.clone().unwrap_or(base.boxes),
+            expand: self.expand.unwrap_or(base.expand),
             width: self.width.or(base.width),
             height: self.height.or(base.height),
             steps: self.steps.or(base.steps.filter(|_| self.sigmas.is_none())),

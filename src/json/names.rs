@@ -30,6 +30,8 @@ const FIELDS: &[Field] = {
     &[
         field("prompt", Text, &[]),
         field("negative_prompt", Text, &["negative"]),
+        field("boxes", Nested, &["box"]),
+        field("expand", Switch, &[]),
         field("model", Text, &[]),
         field("kind", Text, &[]),
         field("width", Integer, &[]),

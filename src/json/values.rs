@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::names::{Field, FieldType};
 use super::steering::control_mode;
 use crate::base::files;
-use crate::{Error, ImageFormat, Result, Switch};
+use crate::{BoundingBox, Error, ImageFormat, Result, Switch};
 
 /// Puts a value in the form that its field takes: a list for one item, an object for a path, a boolean for 0 or 1.
 pub(super) fn normalised(field: &Field, value: Value) -> Value {
@@ -66,6 +66,24 @@ pub(super) fn by_name<'de, D: Deserializer<'de>, T: ValueEnum>(from: D) -> Resul
 
 pub(super) fn each_by_name<'de, D: Deserializer<'de>, T: ValueEnum>(from: D) -> Result<Vec<T>, D::Error> {
     Vec::<String>::deserialize(from)?.iter().map(|name| named(name)).collect()
+}
+
+/// Reads boxes, each as its flag's text or as an object with the keys that it has in a prompt.
+pub(super) fn boxes<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<BoundingBox>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Object {
+        bbox: [u32; 4],
+        desc: String,
+    }
+    let form = r#"expected {"bbox": [TOP, LEFT, BOTTOM, RIGHT], "desc": TEXT}, in whole numbers from 0 to 1000"#;
+    let one = |value: Value| match value {
+        Value::String(text) => text.parse().map_err(D::Error::custom),
+        value => {
+            Object::deserialize(value).map(|it| BoundingBox::new(it.bbox, it.desc)).map_err(|_| D::Error::custom(form))
+        }
+    };
+    Vec::<Value>::deserialize(from)?.into_iter().map(one).collect::<Result<_, _>>().map(Some)
 }
 
 pub(super) fn modes<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<usize>, D::Error> {

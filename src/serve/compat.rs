@@ -26,7 +26,6 @@ const BY_REFERENCE: &str = "Send the picture in edit_images, to a FLUX.2 model";
 #[rustfmt::skip]
 const UNSUPPORTED: &[(&[&str], &str)] = &[
     (&["id_image", "id_images", "references", "markup"], BY_REFERENCE),
-    (&["expand"], "Send the final prompt"),
     (&["name", "output"], "The server stores no files, so leave it out"),
     (&["cfg_scale", "true_cfg", "true_cfg_scale"], "Send guidance, which is true guidance on Klein Base"),
     (

@@ -81,6 +81,8 @@ impl From<Error> for Failure {
             _ if error.is_callers_fault => Self::invalid(message),
             ErrorKind::OutOfMemory => Self::new(StatusCode::SERVICE_UNAVAILABLE, "INSUFFICIENT_MEMORY", message),
             ErrorKind::Device => Self::new(StatusCode::SERVICE_UNAVAILABLE, "GPU_UNAVAILABLE", message),
+            ErrorKind::Expansion => Self::new(StatusCode::BAD_GATEWAY, "EXPANSION_FAILED", message),
+            ErrorKind::ExpansionTimeout => Self::new(StatusCode::GATEWAY_TIMEOUT, "EXPANSION_TIMEOUT", message),
             _ => Self::internal(message),
         }
     }

@@ -6,6 +6,7 @@ mod access;
 mod body;
 mod compat;
 mod connections;
+mod expansion;
 mod failure;
 mod form;
 mod listing;

@@ -20,6 +20,7 @@ use super::server::Shared;
 use super::throttle::run_blocking;
 use super::{Server, compat};
 use crate::api::Encoding;
+use crate::boxes::{Layout, holds_boxes};
 use crate::engine::resolve::DEFAULT_STRENGTH;
 use crate::flux::models::{InputChannels, demo};
 use crate::json::{self, Fields, ImageSpec};
@@ -49,7 +50,13 @@ fn read_spec(server: &Server, body: &Body) -> Result<ImageSpec, Failure> {
 }
 
 /// mold's clients double each backslash, and its server reads a line break in any spelling as one newline.
+///
+/// JSON has escapes of its own, so a prompt with boxes stays as it is, unless doubling has made them invalid.
 fn unescaped(prompt: String) -> String {
+    if holds_boxes(&prompt) {
+        let halved = prompt.replace("\\\\", "\\");
+        return if Layout::parse(&prompt).is_none() && Layout::parse(&halved).is_some() { halved } else { prompt };
+    }
     let lines = |text: &str| {
         ["\r\n", "\r", "\\r\\n", "\\r", "\\n"].iter().fold(text.to_owned(), |text, end| text.replace(end, "\n"))
     };
@@ -157,7 +164,8 @@ pub async fn load(State(server): Shared, body: Body) -> Result<String, Failure> 
     let (Target { model, gpu }, body) = run_blocking(move || Ok((json::typed(body.pairs()?)?, body))).await?;
     let read = move |server: &Server, _: &Body| {
         let model = model.ok_or_else(|| Failure::invalid("there is no `model`. Name one"))?;
-        let fields = Fields { model: Some(model.clone()), prompt: Some(demo::EXAMPLE.into()), ..Fields::default() };
+        let (prompt, expand) = (Some(demo::EXAMPLE.into()), Some(false));
+        let fields = Fields { model: Some(model.clone()), prompt, expand, ..Fields::default() };
         let spec = server.registry.resolve(&fields)?;
         Ok((ImageSpec { request: server.registry.engine.with_stand_ins(&spec.request)?, ..spec }, model))
     };

@@ -158,7 +158,11 @@ async fn respond(
         true => json!({"url": format!("data:image/{format};base64,{file}"), "seed": seed}),
         false => json!({"b64_json": file, "seed": seed}),
     });
+    let mut data = Vec::from_iter(data);
+    if let Some(prompt) = &render.expanded_prompt {
+        data.iter_mut().for_each(|image| image["revised_prompt"] = prompt.as_str().into());
+    }
     let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let body = json!({"created": created, "data": Vec::from_iter(data), "output_format": format});
+    let body = json!({"created": created, "data": data, "output_format": format});
     Ok((render.warning_headers(), Json(body)).into_response())
 }

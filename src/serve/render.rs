@@ -6,10 +6,10 @@ use std::time::Instant;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
-use super::Server;
 use super::body::Body;
 use super::failure::Failure;
 use super::throttle::run_blocking;
+use super::{Server, expansion};
 use crate::api::Encoding;
 use crate::base::message::{Audience, Spell};
 use crate::json::ImageSpec;
@@ -26,6 +26,8 @@ pub struct Render {
     pasted_pixels: u64,
     pub encoding: Encoding,
     pub warnings: Vec<String>,
+    /// The prompt that the model reads, if it is an expansion.
+    pub expanded_prompt: Option<String>,
     pub gpu: Option<usize>,
     /// When a worker took the task.
     pub started: Instant,
@@ -40,8 +42,10 @@ impl Render {
         read: impl FnOnce(&Server, &Body) -> Result<(ImageSpec, T), Failure> + Send + 'static,
     ) -> Result<(Self, T), Failure> {
         let [reader, shared] = [server.clone(), server.clone()];
-        let ((spec, found), held) = server.throttle.run(0, move || Ok((read(&reader, &body)?, body.held))).await?;
+        let ((mut spec, found), held) = server.throttle.run(0, move || Ok((read(&reader, &body)?, body.held))).await?;
         let pixels = spec.request.pictures().map(Picture::pixel_count).sum();
+        spec.request = expansion::expanded(&server, spec.request, pixels).await?;
+        let expanded_prompt = spec.request.original_prompt.as_ref().map(|_| spec.request.prompt.clone());
         let queue = move || {
             let job = server.registry.engine.prepare(&spec.request)?.resolved;
             let warnings = job.warnings.iter().map(|warning| warning.spell(Audience::Client)).collect();
@@ -49,7 +53,18 @@ impl Render {
             let (sender, events) = mpsc::unbounded_channel();
             let _handle = server.pool.submit(job, purpose, move |event| drop(sender.send(event)))?;
             let (encoding, started) = (spec.encoding, Instant::now());
-            Ok(Self { server, events, _handle, _held, pasted_pixels, encoding, warnings, gpu: None, started })
+            Ok(Self {
+                server,
+                events,
+                _handle,
+                _held,
+                pasted_pixels,
+                encoding,
+                warnings,
+                expanded_prompt,
+                gpu: None,
+                started,
+            })
         };
         Ok((shared.throttle.run(pixels, queue).await?, found))
     }

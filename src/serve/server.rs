@@ -15,6 +15,9 @@ pub const MAX_BYTES: usize = 64 << 20;
 /// The most bytes held by requests that are not yet queued, and by those that keep a picture to paste an edit into.
 pub const MAX_BYTES_HELD: usize = 16 * MAX_BYTES;
 
+/// The most prompts that are at the endpoint at once, for each device.
+const ASKED_PER_DEVICE: usize = 4;
+
 pub struct Server {
     pub(super) registry: ModelRegistry,
     pub(super) pool: Pool,
@@ -24,6 +27,9 @@ pub struct Server {
     /// A permit for each byte of request that may be held.
     pub(super) body_bytes: Arc<Semaphore>,
     pub(super) throttle: Throttle,
+    /// A permit for each request that may wait for its prompt to be expanded, and for each that may be at the endpoint.
+    pub(super) expanding: Semaphore,
+    pub(super) asking: Arc<Semaphore>,
 }
 
 pub type Shared = State<Arc<Server>>;
@@ -31,6 +37,18 @@ pub type Shared = State<Arc<Server>>;
 impl Server {
     pub fn new(registry: ModelRegistry, pool: Pool, access: AccessPolicy, client_timeout: Duration) -> Self {
         let (body_bytes, throttle) = (Arc::new(Semaphore::new(MAX_BYTES_HELD)), Throttle::default());
-        Self { registry, pool, access, client_timeout, started: Instant::now(), body_bytes, throttle }
+        let expanding = Semaphore::new(pool.capacity);
+        let asking = Arc::new(Semaphore::new(ASKED_PER_DEVICE * pool.statuses().len()));
+        Self {
+            registry,
+            pool,
+            access,
+            client_timeout,
+            started: Instant::now(),
+            body_bytes,
+            throttle,
+            expanding,
+            asking,
+        }
     }
 }

@@ -81,7 +81,7 @@ fn a_bad_request_is_refused_with_molds_code_and_harms_no_other() {
         (json!({"source_image": "/etc/passwd"}), "source_image"),
         (json!({"edit_images": [base64(b"text")]}), "edit_images[0]: is not a picture"),
         (json!({"control_image": "AAAA"}), "control_image is not supported"),
-        (json!({"expand": true}), "expand is not supported"),
+        (json!({"expand": true}), "expand needs an OpenAI-compatible chat endpoint"),
         (json!({"lora": {"path": "style"}}), "no LoRA folder"),
     ] {
         for path in ["/api/generate", "/api/generate/stream"] {

@@ -6,7 +6,7 @@ use crate::imports::{self, Imports};
 
 /// From the bottom up. A file belongs to the longest of these that its path starts with, and may import only from that
 /// and from earlier rows.
-const LAYERS: [&[&str]; 17] = [
+const LAYERS: [&[&str]; 18] = [
     &["base"],
     &["tensor"],
     &["tensor/cpu", "tensor/cuda"],
@@ -16,7 +16,8 @@ const LAYERS: [&[&str]; 17] = [
     &["flux/nn"],
     &["flux/models", "verify"],
     &["api"],
-    &["store"],
+    &["store", "boxes"],
+    &["expand"],
     &["engine/resolve"],
     &["engine/plan"],
     &["engine/execute"],

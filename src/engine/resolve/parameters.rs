@@ -9,7 +9,7 @@ use super::settings::Settings;
 use crate::api::METADATA_FORMAT;
 use crate::{
     AppliedControl, AppliedLora, AppliedRedux, Control, Kind, MaskMarks, Parameters, Precision, Redux, ReferenceSize,
-    Request,
+    Request, boxes,
 };
 
 impl Parameters {
@@ -29,7 +29,8 @@ impl Parameters {
         Self {
             format: METADATA_FORMAT,
             version: env!("CARGO_PKG_VERSION"),
-            prompt: request.prompt.clone(),
+            prompt: boxes::prompt_of(request, !images.references.is_empty()).into(),
+            original_prompt: request.original_prompt.clone(),
             negative_prompt: is_guided.then(|| request.negative_prompt.clone().unwrap_or_default()),
             model: model_files.source.name(),
             kind: request.kind.or(reads_pictures.then_some(kind)),

@@ -10,11 +10,12 @@ use super::networks::Networks;
 use super::settings::{Settings, step_cache_warning};
 use super::{ModelCache, ModelFiles, Source, controls, sigmas};
 use crate::base::message::{Message, message};
+use crate::expand::{self, Question};
 use crate::flux::models::adapter::Adapter;
 use crate::flux::models::catalogue::File;
 use crate::flux::models::inpaint::MaskedEdit;
 use crate::flux::models::{Canvas, Condition, Conditioning, Part, Sampling, demo, schedule};
-use crate::{AttentionPath, Branches, ErrorKind, Parameters, Request, Result};
+use crate::{AttentionPath, Branches, ErrorKind, Parameters, Request, Result, boxes};
 
 /// A request that has passed every check that needs no device. Any executor can run it.
 pub struct ResolvedRequest {
@@ -33,6 +34,10 @@ pub struct ResolvedRequest {
     pub warnings: Vec<Message>,
     /// What a user should know about the model before seeing its picture.
     pub notes: Vec<String>,
+    /// Advice about the prompt.
+    pub hint: Option<&'static str>,
+    /// What to ask before it can run. Its request is then resolved again, with the answer as its prompt.
+    pub question: Option<Question>,
 }
 
 impl ResolvedRequest {
@@ -44,10 +49,12 @@ impl ResolvedRequest {
     ) -> Result<Self> {
         let settings @ Settings { steps, guidance, batch, is_guided, .. } = Settings::new(request, model_files)?;
         let negative = is_guided.then(|| request.negative_prompt.as_deref().unwrap_or_default());
-        let prompts = Vec::from_iter(negative.into_iter().chain([&*request.prompt]));
+        let images = ImageInputs::new(request, model_files)?;
+        let prompt = boxes::prompt_of(request, !images.references.is_empty());
+        let prompts = Vec::from_iter(negative.into_iter().chain([&*prompt]));
         let mut model = Networks::open(model_cache, model_files, request, &prompts)?;
         let (kind, steps) = (model_files.model.kind, steps as usize);
-        let images = ImageInputs::new(request, model_files)?;
+        let question = Question::new(request, kind.profile(), images.references)?;
         let mut parameters = Parameters::new(request, model_files, settings, images);
         parameters.attention = (attention == AttentionPath::Int8).then_some(attention);
         let format = calibrated_format(&model.transformer, request.precision);
@@ -64,7 +71,9 @@ impl ResolvedRequest {
 
         let mut warnings =
             [model_files.warnings.clone(), settings.warnings(request, model_files), adapters.warnings.clone()].concat();
-        for (tokens, name) in model.text.sequence.prompts.iter().rev().zip(["prompt", "negative prompt"]) {
+        let read = model.text.sequence.prompts.iter().rev().zip(["prompt", "negative prompt"]);
+        // The model never reads a prompt that is to be expanded.
+        for (tokens, name) in read.skip(question.is_some().into()) {
             let (kept, dropped, unknown) = (tokens.real.len(), tokens.dropped, tokens.unknown.join(" "));
             let cut = || message!("the {name} is cut at {kept} tokens, so its last {dropped} tokens are not read");
             warnings.extend((dropped > 0).then(cut));
@@ -112,6 +121,8 @@ impl ResolvedRequest {
             nominal_size,
             warnings,
             notes,
+            hint: expand::hint(request, kind.profile()),
+            question,
         })
     }
 

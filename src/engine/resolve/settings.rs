@@ -7,7 +7,7 @@ use super::range::within;
 use super::{ModelFiles, Source, sigmas};
 use crate::base::message::{Message, Setting, message};
 use crate::flux::models::{Canvas, Guidance, InputChannels, Profile, Sampling, demo, edit};
-use crate::{Error, Lora, Request, Result};
+use crate::{Error, Lora, Request, Result, boxes};
 
 pub const STEPS: RangeInclusive<u32> = 1..=Sampling::MAX_STEPS as u32;
 pub const GUIDANCE: RangeInclusive<f32> = 0.0..=100.0;
@@ -37,6 +37,9 @@ impl Settings {
             return Err(Error::request("the prompt is empty. Say what to draw"));
         }
         check_prompt("the prompt".into(), &request.prompt)?;
+        boxes::check(request, model_files.model.kind)?;
+        // An edit's boxes take the most room.
+        check_prompt("the prompt with its boxes".into(), &boxes::prompt_of(request, true))?;
         check_prompt(message!("{}", Setting::NEGATIVE_PROMPT), request.negative_prompt.as_deref().unwrap_or_default())?;
 
         let (model, default) = (model_files.model, recommended_sizes(model_files)[0]);
@@ -117,7 +120,7 @@ pub(super) fn step_cache_warning(threshold: f32, steps: usize) -> Option<Message
     Some(message!("{} {fault}", Setting::STEP_CACHE))
 }
 
-fn check_prompt(name: Message, prompt: &str) -> Result<()> {
+pub fn check_prompt(name: Message, prompt: &str) -> Result<()> {
     let lower = prompt.to_ascii_lowercase();
     let tag_at = |start: &str| Some(&prompt[lower.find(start)?..]).filter(|rest| rest.contains('>'));
     let tag = tag_at("<lora:").or_else(|| tag_at("<lyco:"));
