@@ -17,6 +17,7 @@ pub struct Request {
     pub query: String,
     /// By their names in lower case.
     pub headers: BTreeMap<String, String>,
+    pub body: Vec<u8>,
     /// How many earlier requests had this method and path.
     pub repeat: usize,
 }
@@ -163,16 +164,19 @@ impl State {
     }
 
     fn read(&self, stream: impl Read) -> io::Result<Request> {
-        let mut lines = BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+        let mut stream = BufReader::new(stream);
+        let mut lines = stream.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)?;
         let [method, target, _] = Vec::from_iter(first.split(' '))[..] else { panic!("not a request: {first}") };
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let header = |line: String| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into()));
-        let headers = lines.filter_map(header).collect();
+        let headers: BTreeMap<String, String> = lines.filter_map(header).collect();
+        let mut body = vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
+        stream.read_exact(&mut body)?;
 
         let mut requests = self.requests.lock().unwrap();
         let repeat = requests.iter().filter(|earlier| earlier.method == method && earlier.path == path).count();
-        let request = Request { method: method.into(), path: path.into(), query: query.into(), headers, repeat };
+        let request = Request { method: method.into(), path: path.into(), query: query.into(), headers, body, repeat };
         requests.push(request.clone());
         Ok(request)
     }
