@@ -49,7 +49,7 @@ impl Layout {
         let (added, others): (Vec<_>, Vec<_>) = uncited.partition(|row| is_edit && !row.has_source());
         let lead = if is_edit { "The edit concerns" } else { "The picture has" };
         for sentence in [sentence("Add", &added), sentence(lead, &others)].into_iter().flatten() {
-            let is_ended = self.caption.is_empty() || self.caption.ends_with(['.', '!', '?', '。']);
+            let is_ended = self.caption.is_empty() || self.caption.ends_with(['.', '!', '?', ':', '。']);
             self.caption = format!("{}{} {sentence}", self.caption, if is_ended { "" } else { "." }).trim().into();
         }
         self
