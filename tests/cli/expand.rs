@@ -139,7 +139,8 @@ fn an_edit_sends_its_references_first_over_white_with_the_system_prompt_for_edit
 
 #[test]
 fn an_answer_of_no_use_fails_the_request_and_says_why() {
-    let cases: [(fn() -> Answer, &[&str]); 10] = [
+    type Case = (fn() -> Answer, &'static [&'static str]);
+    let cases: [Case; 10] = [
         (|| refusing(401, &format!("{KEY} is wrong")), &["401", "(hidden) is wrong", "--expand-key"]),
         (|| refusing(500, "out of memory"), &["500", "out of memory"]),
         (|| saying(" \n"), &["empty"]),
