@@ -63,13 +63,13 @@ pub mod verify;
 
 pub use api::{
     AppliedControl, AppliedLora, AppliedRedux, BoundingBox, Control, DeviceChoice, ExpandOptions, Image, ImageFormat,
-    KernelOptions, Lora, Margins, MemoryOptions, Options, Parameters, Preprocess, Progress, Redux, ReferenceSize,
-    Request, Stage,
+    KernelOptions, Lora, MemoryOptions, Options, Parameters, Preprocess, Progress, Redux, ReferenceSize, Request,
+    Stage,
 };
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::switch::Switch;
 pub use engine::{Engine, Images, Job};
-pub use flux::models::{Branches, Kind, Padding};
+pub use flux::models::{Branches, Kind, Margins, Padding};
 pub use io::hub::{Download, HubOptions};
 pub use io::{MaskMarks, Picture};
 pub use tensor::ByteSize;

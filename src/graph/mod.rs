@@ -215,6 +215,17 @@ impl Graph {
         }
     }
 
+    /// Gives what `describe` adds a phase of its own. The rest of the segment must be right without it.
+    pub fn in_phase(&mut self, phase: Phase, describe: impl FnOnce(&mut Self)) {
+        let first = self.open.len();
+        describe(self);
+        self.marks.entry(self.segments.len()).or_default().push((phase, first..self.open.len()));
+    }
+
+    fn phases(&self, segment: Segment, count: usize) -> Marks {
+        phase::divide(self.marks.get(&segment.0), count)
+    }
+
     /// Closes the operations pushed since the last call.
     pub fn end_segment(&mut self) -> Segment {
         let segment = Segment(self.segments.len());

@@ -1,6 +1,7 @@
 //! FLUX 3's limits, and what is said of it.
 
 use super::quick;
+use crate::expand::{Chat, expanding, saying};
 use crate::support::{Golden, Run};
 use crate::tiny::flux3::path;
 
@@ -23,6 +24,18 @@ fn a_prompt_is_read_up_to_4096_tokens() {
         let outcome = run.model(jobs).run();
         assert_eq!(outcome.succeeded().stderr.contains("is cut at 4096 tokens"), is_cut, "{outcome}");
     }
+}
+
+#[test]
+fn a_short_prompt_gets_a_hint_and_an_expanded_one_keeps_its_boxes() {
+    assert_eq!(quick().run().succeeded().stderr.matches("--expand").count(), 1);
+    let chat = Chat::new(|_| saying("A fox sleeps in deep snow."));
+    let run = expanding(quick(), &chat).file("--expand-system", "system.txt", "Write a caption.");
+    let (picture, outcome) = run.set("--box", "10,20,300,400:a fox").render_with_outcome();
+    let prompt = picture.parameters()["prompt"].as_str().unwrap().to_owned();
+    assert!(prompt.starts_with("A fox sleeps") && prompt.contains("[10, 20, 300, 400]"), "{prompt}");
+    assert!(!outcome.stderr.contains("--expand"), "{outcome}");
+    quick().words(&[&prompt]).render().assert_same_pixels(&picture);
 }
 
 #[test]

@@ -153,7 +153,15 @@ impl Transformer {
             let x = g.activation(positions.drawn_tokens, self.width());
             Pass::of_stream(Stream::Image, x, positions, rope, input.modulations)
         } else {
-            Pass::new(g, backbone, positions, Prompts::Positive, References::Joint, rope, input.modulations)
+            Pass::new(
+                g,
+                (backbone.spec, self.width()),
+                positions,
+                Prompts::Positive,
+                References::Joint,
+                rope,
+                input.modulations,
+            )
         };
         let rows_of = |wanted| {
             pass.streams.iter().find(|(stream, _)| *stream == wanted).map(|it| pass.x.slice_rows(it.1.clone()))
@@ -199,7 +207,7 @@ impl Transformer {
             None if spec.isolates_references => References::Isolated,
             None => References::Joint,
         };
-        let pass = Pass::new(g, &self.backbone, positions, prompts, references, *rope, input.modulations);
+        let pass = Pass::new(g, (spec, self.width()), positions, prompts, references, *rope, input.modulations);
         let pass = Pass { has_int8_attention: input.has_int8_attention, ..pass };
         let Some(Streams { image, text, references }) = streams else {
             self.embed_streams(g, &pass, input, prompts);

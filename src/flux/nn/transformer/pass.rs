@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::Stream;
-use super::backbone::Backbone;
+use super::{Stream, TransformerSpec};
 use crate::graph::Graph;
 use crate::tensor::View;
 use crate::tensor::op::{Attention, Convert, HEAD_SIZE};
@@ -80,7 +79,7 @@ pub struct Pass {
 impl Pass {
     pub fn new(
         g: &mut Graph,
-        backbone: &Backbone,
+        (spec, width): (&TransformerSpec, usize),
         positions: &Positions,
         prompts: Prompts,
         references: References,
@@ -89,7 +88,7 @@ impl Pass {
     ) -> Self {
         let (texts, drawn) = (&positions.prompts, positions.drawn_tokens);
         let tokens = if matches!(references, References::Kept(_)) { drawn } else { positions.image.len() };
-        let own = if backbone.spec.has_reference_stream() { drawn } else { tokens };
+        let own = if spec.has_reference_stream() { drawn } else { tokens };
         let pictures = |is_there: bool| {
             [(Stream::Image, own), (Stream::Reference, tokens - own)].into_iter().filter(move |_| is_there)
         };
@@ -102,7 +101,7 @@ impl Pass {
             end += rows;
             (stream, end - rows..end)
         }));
-        let x = g.activation(end, backbone.width());
+        let x = g.activation(end, width);
         let images = streams.iter().filter(|(stream, _)| *stream == Stream::Image);
         Self {
             x,
