@@ -53,9 +53,11 @@ impl Store<'_> {
     }
 
     /// Returns whether any of a tag's transformer is here. An unfinished pull needs the shared files too.
+    /// A ControlNet's or Redux's tag has another's transformer, so some of its add-on must be here as well.
     pub fn has_begun(&self, tag: Tag) -> bool {
         let has_begun = |file| self.find(file).is_some() || Partial::size_for(&self.target(file)).is_some();
-        transformer(tag).files.iter().any(has_begun)
+        let add_on = tag.add_on().and_then(|part| tag.component(part));
+        [transformer(tag)].into_iter().chain(add_on).all(|component| component.files.iter().any(has_begun))
     }
 
     /// Deletes a file and its unfinished download. Returns false if another process is downloading the file.
