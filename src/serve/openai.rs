@@ -72,7 +72,11 @@ impl Extras {
 
 pub async fn generations(State(server): Shared, body: Body) -> Result<Response, Failure> {
     respond(server, body, move |server, body| {
-        let (extras, fields) = Extras::split(body.pairs()?)?;
+        let (extras, mut fields) = Extras::split(body.pairs()?)?;
+        // As on mold's route, a scale with no picture is a client's default.
+        if fields.control_image.is_empty() {
+            fields.control_scale.clear();
+        }
         extras.apply(server.registry.resolve(&fields)?)
     })
     .await
