@@ -9,7 +9,7 @@ import argparse
 import json
 import re
 import subprocess
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,11 +20,11 @@ import torch
 from diffusers import DiffusionPipeline, FluxImg2ImgPipeline, FluxInpaintPipeline
 from diffusers.hooks import FirstBlockCacheConfig
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
-from PIL import ImageDraw
-from PIL.Image import Image, fromarray, new
+from family_pipelines import BUILDERS
+from golden_renders import INPUTS, RENDERS, ROOT, Render
+from PIL.Image import Image, fromarray
 from reference_weights import UNREAD, read_into, state_of
 
-ROOT = Path(__file__).resolve().parent.parent
 GOLDENS = ROOT / "tests" / "goldens"
 
 # Where each block format keeps its float16 scales. Every other bit pattern is a valid block.
@@ -44,112 +44,6 @@ SCALE_OFFSETS = {
 }
 # Each count is past 624, where the Mersenne Twister refills its state.
 NOISE_COUNTS = {0: 640, 42: 2048, 2**32 + 5: 1280, 2**64 - 1: 128 * 64 * 64}
-
-
-@dataclass(frozen=True)
-class Request:
-    """The tests read these settings back from renders.json."""
-
-    prompt: str = "a red fox in the snow at dawn"
-    seed: int = 42
-    width: int = 80
-    height: int = 64
-    steps: int = 2
-    # If not the model's default.
-    guidance: float | None = None
-    negative_prompt: str | None = None
-    strength: float | None = None
-    step_cache: float | None = None
-    # Names in INPUTS, by the flag that takes them.
-    image: tuple[str, ...] | None = None
-    reference: tuple[str, ...] | None = None
-    mask: tuple[str, ...] | None = None
-
-
-@dataclass(frozen=True)
-class Render:
-    """A diffusers folder, and the files that replace its networks, by their names in the pipeline."""
-
-    folder: str | Path
-    request: Request = Request()
-    files: dict[str, str] = field(default_factory=dict)
-    text_tokens: int = 512
-    default_guidance: float = 1.0
-    is_base: bool = False
-    padding_side: str | None = None
-
-    def but(self, **files: str) -> "Render":
-        return replace(self, files=files)
-
-
-def scene(size: tuple[int, int], background: str, left: str, right: str) -> Image:
-    """An ellipse above and to the left of a rectangle, so that no flip or turn gives the same picture."""
-    (width, height), picture = size, new("RGB", size, background)
-    pen = ImageDraw.Draw(picture)
-    pen.ellipse((2, 3, width // 2, height * 2 // 3), left)
-    pen.rectangle((width // 2 + 3, height // 2 - 3, width - 6, height), right)
-    return picture
-
-
-# None needs resampling, whose filters differ a little between libraries. The mask's edges cut through tokens.
-INPUTS = {
-    "input-wide": scene((96, 64), "navy", "orange", "white"),
-    "input-tall": scene((64, 80), "khaki", "green", "crimson"),
-    "input-small": scene((48, 32), "teal", "yellow", "purple"),
-    "input-mask": scene((48, 32), "black", "white", "white"),
-}
-
-SMALL = Request(width=48, height=32)
-# The capitals and the spaces are for CLIP's normaliser, and for T5, which has none.
-FLUX1 = replace(SMALL, prompt="A red  Fox, in the snow at dawn")
-LONG_PROMPT = " ".join(f"fox {number}" for number in range(140))
-
-DEV1 = Render("dev1", FLUX1, default_guidance=3.5)
-SCHNELL = Render("schnell", FLUX1, text_tokens=256, default_guidance=0.0)
-BASE = Render("klein-4b", SMALL, default_guidance=4.0, is_base=True)
-# The pipeline deletes the marker for a picture.
-DEV2 = Render("dev2", replace(SMALL, prompt="a red fox[IMG] in the snow at dawn"), default_guidance=4.0)
-BOTH = ("input-wide", "input-tall")
-IMG2IMG = replace(FLUX1, steps=4, strength=0.6, image=("input-small",))
-
-RENDERS = {
-    "4b": Render("klein-4b"),
-    "4b-q8": Render("klein-4b").but(transformer="models/flux2-klein-q8/flux-2-klein-4b-Q8_0.gguf"),
-    "9b": Render("klein-9b"),
-    "9b-q4": Render("klein-9b").but(
-        transformer="models/flux2-klein-9b-q4/flux-2-klein-9b-Q4_K_M.gguf", text_encoder="files/qwen3-8b.gguf"
-    ),
-    # The accent is a combining one, which the tokenizer has to compose.
-    "4b-portrait": Render("klein-4b", Request("cafe\u0301 at dawn,\n\u72d0 \U0001f98a", 2**64 - 1, 48, 112, 4)),
-    "4b-long-prompt": Render("klein-4b", Request(LONG_PROMPT, steps=1)),
-    "demo": Render(
-        ROOT / "demo/model", Request("a yellow ring on a purple background", 5, 128, 128, 4), text_tokens=24
-    ),
-    "base": BASE,
-    "base-negative": replace(BASE, request=replace(SMALL, guidance=2.5, negative_prompt="the red snow")),
-    "dev2": DEV2,
-    "dev2-right": replace(DEV2, request=replace(DEV2.request, guidance=2.0), padding_side="right"),
-    "dev2-gguf": DEV2.but(transformer="models/flux2-dev-q8/flux2-dev-Q8_0.gguf", text_encoder="files/mistral.gguf"),
-    "dev1": DEV1,
-    "dev1-portrait": replace(DEV1, request=Request(LONG_PROMPT, 7, 32, 80, 3, guidance=2.0)),
-    "dev1-q8": DEV1.but(transformer="models/flux-dev-q8/flux1-dev-Q8_0.gguf"),
-    "dev1-t5-q4": DEV1.but(text_encoder_2="models/shared/t5-gguf/t5-v1_1-xxl-encoder-Q4_K_M.gguf"),
-    "dev1-t5-fp8": DEV1.but(text_encoder_2="files/t5-fp8.safetensors"),
-    "schnell": SCHNELL,
-    "schnell-gguf": SCHNELL.but(transformer="models/flux-schnell-q4/flux1-schnell-Q4_1.gguf"),
-    "4b-references": Render("klein-4b", replace(SMALL, reference=BOTH)),
-    "base-reference": replace(BASE, request=replace(SMALL, reference=("input-tall",))),
-    "dev2-references": replace(DEV2, request=replace(SMALL, image=BOTH)),
-    "dev1-img2img": replace(DEV1, request=IMG2IMG),
-    "dev1-mask": replace(DEV1, request=replace(IMG2IMG, mask=("input-mask",))),
-    "dev1-cache-all": replace(DEV1, request=replace(FLUX1, steps=4, step_cache=1e6)),
-    "dev1-cache-some": replace(DEV1, request=replace(FLUX1, steps=12, step_cache=0.5)),
-    "dev1-cache-mask": replace(DEV1, request=replace(IMG2IMG, steps=6, mask=("input-mask",), step_cache=1e6)),
-    "base-cache": replace(BASE, request=replace(SMALL, steps=3, reference=("input-tall",), step_cache=1e6)),
-} | {
-    f"fp8-{name}": DEV1.but(transformer=f"files/fp8-{name}.safetensors")
-    for name in ["cast", "e5m2", "scaled", "metadata", "comfy", "rows", "blocks"]
-}
 
 # The files that share the golden of a folder, by the folder and the network. A `#` is followed by a prefix.
 SAME_WEIGHTS = {
@@ -326,23 +220,34 @@ def draw(checkpoints: Path, render: Render, stages: dict[str, list[float]] | Non
         skips = reuse_first_step(transformer) if render.is_base else enable_cache(transformer, request.step_cache)
     if request.negative_prompt:
         extra["negative_prompt_embeds"] = pipeline.encode_prompt(request.negative_prompt)[0].detach()
+    if request.sigmas:
+        extra["sigmas"] = [float(sigma) for sigma in request.sigmas.split(",")]
+    if request.shift:
+        scheduler = pipeline.scheduler
+        pipeline.scheduler = scheduler.from_config(scheduler.config, use_dynamic_shifting=False, shift=request.shift)
     if pictures := request.image or request.reference:
         extra["image"] = [INPUTS[name] for name in pictures]
-    if request.mask:
+    if render.builder:
+        pipeline, arguments = BUILDERS[render.builder](pipeline, checkpoints / "family", request)
+        pipeline.set_progress_bar_config(disable=True)
+        extra |= arguments
+    elif request.mask:
         extra["mask_image"] = [touched_cells(INPUTS[name]) for name in request.mask]
     if request.strength is not None:
         extra["strength"] = request.strength
         pipeline = (FluxInpaintPipeline if request.mask else FluxImg2ImgPipeline)(**pipeline.components)
         start_between_steps(pipeline)
         pipeline.set_progress_bar_config(disable=True)
+    if "prompt_embeds" not in extra:
+        extra["prompt"] = request.prompt
+    if render.builder != "kv":
+        extra["guidance_scale"] = render.default_guidance if request.guidance is None else request.guidance
     # A cache needs a context, and the inpainting pipeline sets none.
     with pipeline.transformer.cache_context("cond"):
         picture = pipeline(
-            prompt=request.prompt,
             width=request.width,
             height=request.height,
             num_inference_steps=request.steps,
-            guidance_scale=render.default_guidance if request.guidance is None else request.guidance,
             max_sequence_length=render.text_tokens,
             generator=torch.Generator("cpu").manual_seed(request.seed),
             **extra,
@@ -350,11 +255,11 @@ def draw(checkpoints: Path, render: Render, stages: dict[str, list[float]] | Non
     return picture, skips
 
 
-def write_renders(checkpoints: Path) -> None:
-    """One PNG for each input and render, and a record of the requests and of the checkpoints that they used."""
+def write_renders(checkpoints: Path, names: list[str]) -> None:
+    """One PNG for each input and named render, and a record of the requests and of the checkpoints that they used."""
     # FLUX.1's pipelines sample a picture's latent. fluxcore takes its mean, as FLUX.2's do.
-    with patch.object(DiagonalGaussianDistribution, "sample", lambda self, _generator: self.mode()):
-        drawn = {name: draw(checkpoints, render) for name, render in RENDERS.items()}
+    with patch.object(DiagonalGaussianDistribution, "sample", lambda self, generator: self.mode()):
+        drawn = {name: draw(checkpoints, RENDERS[name]) for name in names}
     pictures = {name: picture for name, (picture, _) in drawn.items()}
     for name, picture in (INPUTS | pictures).items():
         picture.save(GOLDENS / f"{name}.png", optimize=True)
@@ -362,7 +267,9 @@ def write_renders(checkpoints: Path) -> None:
         name: {key: value for key, value in asdict(render.request).items() if value is not None}
         for name, render in RENDERS.items()
     }
-    skipped = {name: f"{sum(skips)} of {len(skips)}" for name, (_, skips) in drawn.items() if skips}
+    earlier = json.loads((GOLDENS / "renders.json").read_text())["skipped_steps"]
+    skipped = {name: count for name, count in earlier.items() if name in RENDERS and name not in drawn}
+    skipped |= {name: f"{sum(skips)} of {len(skips)}" for name, (_, skips) in drawn.items() if skips}
     record = {"checkpoints": checkpoints.name, "requests": requests, "skipped_steps": skipped}
     (GOLDENS / "renders.json").write_text(json.dumps(record, indent=1) + "\n")
 
@@ -370,9 +277,14 @@ def write_renders(checkpoints: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoints", type=Path, help="a tiny-* folder that the tests have already written")
-    checkpoints = parser.parse_args().checkpoints or write_checkpoints()
+    parser.add_argument("names", nargs="*", help="draw only these renders, if the others' checkpoints are as they were")
+    args = parser.parse_args()
+    checkpoints = args.checkpoints or write_checkpoints()
+    if args.names:
+        write_renders(checkpoints, args.names)
+        return
     check_single_files(checkpoints)
-    write_renders(checkpoints)
+    write_renders(checkpoints, list(RENDERS))
     write_stages(checkpoints)
     write_blocks()
     write_noise()

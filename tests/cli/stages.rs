@@ -77,7 +77,7 @@ fn stages(folder: &str, kind: Kind, request: &Value, guidance: f32) -> Vec<(&'st
         program.run(image.step).unwrap();
         program.read_values(image.latent).unwrap()
     }));
-    let step = sampling.sigmas()[1] - sampling.sigmas()[0];
+    let step = sampling.sigmas[1] - sampling.sigmas[0];
     let velocity = Vec::from_iter(latents[0].iter().zip(noise).map(|(after, before)| (after - before) / step));
     stages.extend([("first velocity", sampled(&velocity, cols)), ("final latent", sampled(&latents[steps - 1], cols))]);
     stages

@@ -12,7 +12,7 @@ pub const PASS_MARK: f64 = 40.0;
 /// Classifier-free guidance multiplies the difference of two passes, and their rounding with it.
 const GUIDED_PASS_MARK: f64 = 36.0;
 
-/// A name in `RENDERS` of `scripts/make_goldens.py`.
+/// A name in `RENDERS` of `scripts/golden_renders.py`.
 #[derive(Clone, Copy)]
 pub struct Golden(pub &'static str);
 
@@ -37,6 +37,7 @@ impl Golden {
 
     /// The golden's request, on the CPU, with the files that it was made from.
     pub fn request(self) -> Run {
+        let of_family = |tag| Run::quick().model(tag).set("--models-dir", tiny::path(tiny::family::MODELS));
         let run = match self.0 {
             "4b-q8" => Run::quick().tag("flux2-klein:q8"),
             "demo" => Run::quick().model("demo"),
@@ -46,7 +47,9 @@ impl Golden {
             "dev2" | "dev2-references" => Run::quick().model(tiny::path("dev2")),
             "dev2-right" => Run::quick().model(tiny::path("dev2")).set("--dev-padding", "right"),
             "dev2-gguf" => Run::quick().tag("flux2-dev:q8").set("--text-encoder", tiny::path("files/mistral.gguf")),
-            "dev1" | "dev1-portrait" | "dev1-img2img" | "dev1-mask" => Run::quick().model(tiny::path("dev1")),
+            "dev1" | "dev1-portrait" | "dev1-img2img" | "dev1-mask" | "dev1-sigmas" => {
+                Run::quick().model(tiny::path("dev1"))
+            }
             name if name.starts_with("dev1-cache") => Run::quick().model(tiny::path("dev1")),
             "dev1-q8" => Run::quick().tag("flux-dev:q8"),
             "dev1-t5-q4" => Run::quick().tag("flux-dev:bf16").set("--t5-variant", "q4"),
@@ -56,6 +59,12 @@ impl Golden {
             name if name.starts_with("fp8-") => {
                 Run::quick().tag("flux-dev:bf16").set("--transformer", tiny::path(&format!("files/{name}.safetensors")))
             }
+            "kontext" => of_family("flux-kontext:bf16"),
+            "fill" => of_family("flux-fill:bf16"),
+            "depth" => of_family("flux-depth:bf16"),
+            "control-lora" => of_family("flux-dev:bf16").set("--lora", tiny::path(tiny::family::CONTROL_LORA)),
+            "controlnet" => of_family("flux-dev:bf16").set("--control-model", "flux-controlnet:union"),
+            "redux" => of_family("flux-redux:bf16"),
             _ => Run::quick(),
         };
         let settings = self.settings();
@@ -63,6 +72,8 @@ impl Golden {
         let run = if settings["mask"].is_null() { run } else { run.set("--paste-back", "0") };
         let flags = ["--seed", "--width", "--height", "--steps", "--guidance", "--negative-prompt"];
         let flags = flags.into_iter().chain(["--strength", "--image", "--reference", "--mask", "--step-cache"]);
+        let flags = flags.chain(["--kind", "--sigmas", "--shift", "--redux", "--control", "--control-mode"]);
+        let flags = flags.chain(["--control-scale", "--control-start", "--control-end"]);
         flags.fold(run.words(&[&self.prompt()]), |run, flag| match &settings[flag[2..].replace('-', "_")] {
             Value::Null => run,
             Value::String(text) => run.set(flag, text),

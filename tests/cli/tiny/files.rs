@@ -46,6 +46,12 @@ impl Files {
         self.0.extend(installed.collect::<Vec<_>>());
     }
 
+    pub fn copy(&mut self, from: &str, to: &str) {
+        let moved = |path: &str| Some(format!("{to}/{}", path.strip_prefix(from)?.strip_prefix('/')?));
+        let copies = Vec::from_iter(self.0.iter().filter_map(|(path, bytes)| Some((moved(path)?, bytes.clone()))));
+        self.0.extend(copies);
+    }
+
     pub fn remove(&mut self, path: &str) {
         self.0.remove(path).unwrap();
     }

@@ -4,6 +4,7 @@
 //! klein-4b/  klein-9b/  dev2/  dev1/  schnell/    diffusers folders
 //! files/                                          single files
 //! models/                                         a models directory as mold lays it out: no configs, no shard indexes
+//! family/                                         another, with FLUX.1's editing models and add-ons
 //! ```
 //!
 //! A file that is not quantised holds the very weights of a diffusers folder, and shares its golden.
@@ -13,6 +14,7 @@ pub mod adapter;
 pub mod containers;
 pub mod dialect;
 pub mod encoder;
+pub mod family;
 mod files;
 pub mod flux1;
 mod flux2;
@@ -35,6 +37,7 @@ static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut files = Files::default();
     flux1::write(&mut files);
     flux2::write(&mut files);
+    family::write(&mut files);
     files.install(Path::new(env!("CARGO_TARGET_TMPDIR")))
 });
 
