@@ -35,7 +35,7 @@ Example: fluxcore run flux2-klein:q8 \"a lighthouse in fog\" --seed 7 -o lightho
 --help lists every flag.";
 /// Of the flags that stand under a heading, `-h` shows only these.
 const COMMON_FLAGS: &str =
-    "output width height steps guidance seed image strength mask reference lora lora_scale device max_vram";
+    "output width height steps guidance seed image strength mask reference lora lora_scale control device max_vram";
 
 /// Returns the definition of every command and flag.
 pub fn command() -> clap::Command {

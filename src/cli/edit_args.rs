@@ -37,7 +37,7 @@ pub struct EditArgs {
     paste_back: Switch,
 
     /// Extend --image by so many pixels on each side, with flux-fill
-    #[arg(long, value_name = "LEFT,TOP,RIGHT,BOTTOM", value_parser = margins)]
+    #[arg(long, value_name = "LEFT,TOP,RIGHT,BOTTOM", value_parser = margins, allow_hyphen_values = true)]
     outpaint: Option<Margins>,
 
     /// A picture for FLUX.2 or Kontext to edit; may be repeated

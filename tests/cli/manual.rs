@@ -36,6 +36,7 @@ fn the_first_example_in_the_help_renders_with_no_warning() {
 fn the_short_help_of_run_fits_a_screen_and_the_long_one_has_every_flag() {
     let [short, long] = [&["run", "-h"], &["run", "--help"]].map(|words| stdout(Run::of(words)));
     assert!(short.lines().count() <= 45 && short.contains("--reference") && !short.contains("--io-uring"), "{short}");
+    assert!(short.contains("--control ") && !short.contains("--control-end"), "{short}");
     assert!(long.contains("--io-uring") && long.contains("FLUXCORE_IO_URING"), "{long}");
 }
 
