@@ -11,8 +11,8 @@ use std::{fs, process};
 use fluxcore::tensor::Device;
 use fluxcore::tensor::cuda::{CompilerOptions, Cuda, Gpu};
 use fluxcore::{
-    ByteSize, DeviceChoice, Effort, Engine, ErrorKind, MemoryOptions, Options, Picture, Progress, Request, Result,
-    Stage, Switch,
+    ByteSize, DeviceChoice, Effort, Engine, ErrorKind, Kind, MemoryOptions, Options, Picture, Progress, Request,
+    Result, Stage, Switch,
 };
 use image::{ImageFormat, Rgb, RgbImage};
 
@@ -132,6 +132,24 @@ fn the_transformer_stays_for_any_size_and_a_prompt_is_encoded_once() {
     assert!(other.rgb == fresh(&request("demo", GREEN)) && other.rgb != first.rgb);
     drop(engine);
     assert_eq!(free(&card), idle);
+}
+
+#[test]
+#[ignore = "needs the simulated GPU: run scripts/test"]
+fn klein_kv_keeps_its_keys_for_the_next_prompt_but_not_for_another_reference() {
+    let (_lock, _card) = lock_card();
+    let edit = |prompt, red| {
+        let mut file = Cursor::new(Vec::new());
+        RgbImage::from_pixel(64, 64, Rgb([red, 0, 0])).write_to(&mut file, ImageFormat::Png).unwrap();
+        let mut request = request(concat!(env!("CARGO_MANIFEST_DIR"), "/demo/model"), prompt);
+        request.references = vec![Picture::read("a.png", &file.into_inner()[..]).unwrap()];
+        (request.kind, request.steps) = (Some(Kind::KleinKv), Some(1));
+        request
+    };
+    let engine = engine(|_| ());
+    let renders = [edit(RED, 255), edit(GREEN, 255), edit(GREEN, 0)].map(|request| render(&engine, &request));
+    assert_eq!(renders.each_ref().map(|it| it.log.contains("reusing the references' keys")), [false, true, false]);
+    assert!(renders[1].rgb == fresh(&edit(GREEN, 255)) && renders[2].rgb != renders[1].rgb);
 }
 
 #[test]

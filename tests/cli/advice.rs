@@ -22,15 +22,14 @@ fn a_size_that_is_suggested_is_accepted() {
     let sized = |width: u32, height: u32| {
         plan().set("--vram", "80GB").set("--width", width.to_string()).set("--height", height.to_string())
     };
-    for (width, height) in
-        [(1920, 1080), (1000, 750), (2048, 2048), (0, 0), (100_000, 17), (u32::MAX, u32::MAX), (1340, 1340)]
-    {
+    for (width, height) in [(3840, 2160), (4096, 4096), (0, 0), (100_000, 17), (u32::MAX, u32::MAX), (2049, 2049)] {
         followed(sized(width, height), "Try ").run().succeeded();
     }
     let from_picture =
-        plan().set("--vram", "80GB").picture("--image", "wide.png", quarters(160, 90)).set("--height", "1080");
+        plan().set("--vram", "80GB").picture("--image", "wide.png", quarters(160, 90)).set("--height", "2160");
     let plan = followed(from_picture, "Try ").json();
-    assert_eq!([&plan["width"], &plan["height"]], [1776, 1008]);
+    // 16 to 9 at 2048x2048 in area is 2730x1536, and a plan is for the next multiple of 16.
+    assert_eq!([&plan["width"], &plan["height"]], [2736, 1536]);
 }
 
 #[test]

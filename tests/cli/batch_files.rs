@@ -74,7 +74,7 @@ fn every_bad_line_is_named_before_anything_is_rendered() {
         (r#"{"prompt": "fine", "name": "a"}"#, ""),
         ("", ""),
         (r#"{"prompt": "x", "widht": 32}"#, "Did you mean `width`?"),
-        (r#"{"prompt": "x", "width": 33}"#, "width 33 is not a positive multiple"),
+        (r#"{"prompt": "x", "width": 0}"#, "width 0 is out of range"),
         (r#"{"prompt": "x",}"#, "trailing comma at column"),
         ("{“prompt”: “x”}", "straight quotes"),
         ("a red circle", "expected a JSON object"),

@@ -1,10 +1,7 @@
 //! Renders from pictures, against diffusers, and against the same renders made another way.
 
-use std::fs;
-
 use crate::support::drawing::quarters;
 use crate::support::{Golden, Picture, Render, Run};
-use crate::tiny;
 
 fn swapped(run: Run, flag: &'static str) -> Run {
     run.set(flag, Golden::input("input-tall")).also(flag, Golden::input("input-wide"))
@@ -32,23 +29,6 @@ fn klein_base_with_guidance_and_a_reference_matches_diffusers() {
     Golden("base-reference").check(|run| run);
     Golden("base-reference").assert_spoilt_by(|run| run.set("--reference", Golden::input("input-wide")));
     Golden("base-reference").assert_spoilt_by(|run| run.set("--guidance", "1"));
-}
-
-#[test]
-fn kontext_and_klein_kv_are_refused_only_with_pictures() {
-    let klein = fs::read(tiny::path("files/transformer-bf16.safetensors")).unwrap();
-    let kv = |run: Run| run.file("--transformer", "flux-2-klein-9b-kv.safetensors", &klein);
-    kv(Golden("4b-references").request()).assert_refused(&["9b-kv.safetensors", "Klein KV", "flux2-klein"]);
-    kv(Run::quick()).run().succeeded().assert_warns_only_of_the_size();
-
-    let dev = fs::read(tiny::path("models/flux-dev-q8/flux1-dev-Q8_0.gguf")).unwrap();
-    let edit = |name| Golden("dev1-img2img").request().file("--transformer", name, &dev);
-    edit("flux1-kontext-dev-Q8_0.gguf").assert_refused(&["FLUX.1 Kontext", "pictures"]);
-    edit("kontext-tests/flux1-dev.gguf").render();
-    let run = Golden("dev1-img2img").request();
-    let folder = run.copy_of("dev1");
-    fs::write(folder.join("model_index.json"), r#"{"_class_name": "FluxKontextPipeline"}"#).unwrap();
-    run.model(folder).assert_refused(&["FLUX.1 Kontext"]);
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn pictures_that_a_model_does_not_take_are_refused_with_what_to_do_instead() {
         (KLEIN, &["--image"; 2], &["one --image, not 2", "several as --reference"]),
         (KLEIN, &["--reference", "--mask"], &["--mask needs a picture", "with --image"]),
         (KLEIN, &["--reference"; 5], &["at most 4 references, not 5", "leave some out"]),
-        (DEV, &["--image"; 5], &["at most 4 references, not 5", "leave some out"]),
+        (DEV, &["--image"; 7], &["at most 6 references, not 7", "leave some out"]),
         (DEV, &["--image", "--mask"], &["takes no --mask", "in the prompt", "Klein"]),
         (DEV, &["--image", "--reference"], &["order", "with one of them"]),
     ];
@@ -61,9 +61,12 @@ fn a_strength_needs_a_picture_to_start_from_and_lies_between_0_and_1() {
 }
 
 #[test]
-fn controlnet_flags_are_refused_with_what_to_use_instead() {
-    for flag in ["--control", "--control-model", "--control-scale", "--control-image", "--controlnet"] {
-        assert_refused_at_once(FLUX1, |run| run.set(flag, "1"), &["ControlNet is not supported", "use --reference"]);
+fn a_control_picture_that_nothing_would_read_is_refused_under_each_spelling() {
+    for flag in ["--control", "--control-image"] {
+        assert_refused_at_once(FLUX1, |run| with(run, &[flag]), &["cannot read --control", "--control-model"]);
+    }
+    for flag in ["--control-model", "--controlnet"] {
+        assert_refused_at_once(FLUX1, |run| run.set(flag, "flux-controlnet"), &["--control-model needs a picture"]);
     }
 }
 
@@ -116,8 +119,9 @@ fn the_canvas_follows_the_first_picture() {
 
 #[test]
 fn a_side_that_follows_the_picture_past_the_limit_is_blamed_on_the_picture() {
-    let run = plan(KLEIN, "24GB").picture("--image", "tall.png", white(90, 160)).set("--width", "1024");
-    run.assert_refused(&["1024x1824", "picture's shape", "1.8 megapixels", "--width 992 --height 1776"]);
+    let run = plan(KLEIN, "24GB").picture("--image", "tall.png", white(90, 160)).set("--width", "1728");
+    // 9 to 16 at 2048x2048 in area is 1536x2730.
+    run.assert_refused(&["1728x3072", "picture's shape", "4.2 megapixels", "--width 1536 --height 2730"]);
 }
 
 #[test]
@@ -133,7 +137,7 @@ fn a_plan_counts_the_tokens_of_references_but_not_of_a_picture_to_start_from() {
 }
 
 #[test]
-fn dev_fits_8_gb_with_a_phone_photo_or_with_four_references() {
+fn dev_fits_8_gb_with_a_phone_photo_or_with_four_or_six_references() {
     let photo = png(white(4032, 3024));
     let flop = |count| {
         let run = plan(DEV, "8GB");
@@ -143,6 +147,7 @@ fn dev_fits_8_gb_with_a_phone_photo_or_with_four_references() {
         assert!(plan["peak_bytes"].as_f64().unwrap() < 7.5e9, "{plan:#}");
         plan["flop_per_step"].as_f64().unwrap()
     };
+    flop(6);
     // One is 146x109 tokens, and four are 73x55 each: 15,914 against 16,060.
     let ratio = flop(4) / flop(1);
     assert!((1.005..1.015).contains(&ratio), "{ratio}");

@@ -65,8 +65,12 @@ fn int8_that_nothing_describes_is_not_taken_for_fp8_although_it_has_its_scales()
 
 #[test]
 fn fill_canny_and_depth_are_told_by_the_width_of_their_input() {
-    for (channels, what) in [(384, "FLUX.1 Fill"), (128, "Canny or Depth")] {
-        assert_is(&dev_with([("img_in.weight".into(), Tensor::filled(&[128, channels], 0.1))]), what);
+    for (channels, what) in [(384, "a FLUX.1 Fill transformer"), (128, "a FLUX.1 Canny transformer")] {
+        let checkpoint = dev_with([("img_in.weight".into(), Tensor::filled(&[128, channels], 0.1))]);
+        let info = Run::of(&["info"]);
+        let path = info.input(FILE, safetensors(&checkpoint));
+        let report = info.model(path).json();
+        assert!(report["identity"] == what && report["loads"] == true, "{report}");
     }
 }
 
@@ -96,7 +100,7 @@ fn a_lora_given_as_the_model_is_named_and_pointed_to_its_flag() {
 }
 
 #[test]
-fn a_controlnet_and_chroma_are_named_although_they_have_flux_blocks() {
+fn a_controlnet_of_another_layout_and_chroma_are_named_although_they_have_flux_blocks() {
     for (name, what) in [("controlnet_blocks.0", "ControlNet"), ("distilled_guidance_layer.in_proj", "Chroma")] {
         assert_is(&dev_with([(format!("{name}.weight"), Tensor::filled(&[128, 64], 0.1))]), what);
     }

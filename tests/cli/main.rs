@@ -22,6 +22,7 @@ mod downloads;
 mod edit_goldens;
 mod edit_rules;
 mod embedders;
+mod family;
 mod faults;
 mod fetch;
 mod flux1;

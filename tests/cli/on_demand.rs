@@ -82,7 +82,7 @@ fn a_request_that_will_be_refused_downloads_nothing() {
     let taken = request();
     put(&taken.work("out.png"), "precious");
     for (run, word) in [
-        (request().set("--width", "1000"), "--width"),
+        (request().set("--width", "0"), "--width"),
         (request().words(&[" "]), "empty"),
         (request().set("--clip", "absent.safetensors"), "absent.safetensors"),
         (request().model("ultrareal-v4"), "--embedders"),

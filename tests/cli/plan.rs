@@ -56,7 +56,7 @@ fn devs_workspaces_and_its_encoder_are_within_their_targets() {
 }
 
 #[test]
-fn every_tag_fits_8_gb_at_the_largest_size_without_tiles() {
+fn every_tag_fits_8_gb_at_1328x1328_without_tiles() {
     let tags = Run::of(&["list"]).json();
     for tag in tags.as_array().unwrap().iter().map(|entry| entry["name"].as_str().unwrap()) {
         let plan = request(tag, "8GB").set("--width", "1328").set("--height", "1328").json();
@@ -151,7 +151,7 @@ fn the_table_gives_each_phase_and_bad_settings_are_refused() {
     request("flux2-klein", "24").assert_refused(&["--vram", "24GB"]);
     request("flux2-klein", "24GB").unset("--vram").assert_refused(&["--vram"]);
     request("flux2-klein", "24GB").env("MOLD_KEEP_TE_RAM", "maybe").assert_refused(&["MOLD_KEEP_TE_RAM", "auto"]);
-    request("flux2-klein", "24GB").set("--width", "1000").assert_refused(&["--width"]);
+    request("flux2-klein", "24GB").set("--width", "0").assert_refused(&["--width"]);
 }
 
 /// The launches in a step of the kernels whose names start so.

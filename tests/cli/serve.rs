@@ -69,7 +69,7 @@ fn a_bad_request_is_refused_with_molds_code_and_harms_no_other() {
     let run = server();
     let Served { client, .. } = &Served::start(&run);
     for (fields, words) in [
-        (json!({"width": 17}), "width 17 is not a positive multiple of 16"),
+        (json!({"width": 0}), "width 0 is out of range"),
         (json!({"steps": "4"}), "`steps`: invalid type: string"),
         (json!({"seed": -1}), "`seed`"),
         (json!({"prompt": " "}), "empty"),
@@ -80,7 +80,7 @@ fn a_bad_request_is_refused_with_molds_code_and_harms_no_other() {
         (json!({"precision": "fp4"}), "calibrated"),
         (json!({"source_image": "/etc/passwd"}), "source_image"),
         (json!({"edit_images": [base64(b"text")]}), "edit_images[0]: is not a picture"),
-        (json!({"control_image": "AAAA"}), "control_image is not supported"),
+        (json!({"control_image": "AAAA"}), "control_image: is not a picture"),
         (json!({"expand": true}), "expand is not supported"),
         (json!({"lora": {"path": "style"}}), "no LoRA folder"),
     ] {
@@ -109,16 +109,18 @@ fn models_are_listed_with_their_profiles_and_are_loaded_and_unloaded() {
     let Served { client, .. } = &Served::start(&run);
     let model = |name: &str| {
         let all = client.get("/api/models").json();
-        assert_eq!(all.as_array().unwrap().len(), 48);
+        assert_eq!(all.as_array().unwrap().len(), 74);
         all.as_array().unwrap().iter().find(|model| model["name"] == name).unwrap().clone()
     };
     let references = |name| model(name)["generation_profile"]["recipes"][0]["capabilities"]["reference_images"].clone();
     let klein = json!({"mode": "adjustable", "required": false, "max_count": 4, "primary_is_target": false,
         "source_relation": "exclusive", "max_pixels_single": 4096576, "max_pixels_multi": 1048576});
     assert_eq!(references("flux2-klein:q8"), klein);
-    assert_eq!(references("flux2-dev:q4"), with(klein, json!({"source_relation": "replaces"})));
+    assert_eq!(references("flux2-dev:q4"), with(klein, json!({"source_relation": "replaces", "max_count": 6})));
     let flux1 = references("flux-dev:q8");
     assert!(flux1["mode"] == "hidden" && flux1["max_count"] == 0 && flux1["reason"].is_string(), "{flux1}");
+    let [known, unknown] = ["flux2-klein:q8", "flux2-klein:nvfp4"].map(model);
+    assert!(known["has_all_sizes"] == true && unknown["has_all_sizes"] == false && unknown["size_gb"].is_number());
 
     let loaded =
         || (client.get("/api/status").json()["models_loaded"].clone(), model("flux2-klein:q8")["is_loaded"].clone());

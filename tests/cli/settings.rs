@@ -9,24 +9,24 @@ fn assert_each_refused(flag: &'static str, values: &[&str], cause: &str) {
 }
 
 #[test]
-fn a_side_must_be_a_positive_multiple_of_16() {
-    assert_each_refused("--width", &["0", "8", "1000"], "16");
-    assert_each_refused("--height", &["0", "8", "1000"], "16");
+fn a_side_must_be_from_1_to_65520() {
+    assert_each_refused("--width", &["0", "65521"], "1 to 65520");
+    assert_each_refused("--height", &["0", "65521"], "1 to 65520");
 }
 
 #[test]
-fn a_picture_of_more_than_1_800_000_pixels_is_refused() {
+fn a_picture_larger_in_area_than_2048x2048_is_refused() {
     let square = |side| Run::long().set("--width", side).set("--height", side);
-    square("1344").assert_refused(&["--width", "--height", "1806336", "1.8 megapixels", "--width 1328 --height 1328"]);
+    square("2049").assert_refused(&["--width", "--height", "4198401", "4.2 megapixels", "--width 2048 --height 2048"]);
     // This area is zero in 32 bits.
     square("65536").assert_refused(&["--width", "65536"]);
 }
 
 #[test]
 fn the_limit_on_pixels_is_the_same_for_every_kind_of_model() {
-    for tag in ["flux-schnell:q4", "flux-dev", "flux2-klein-base:bf16", "flux2-dev"] {
-        let run = Run::long().tag(tag).set("--width", "1760").set("--height", "1024");
-        run.assert_refused(&["1802240", "1.8 megapixels"]);
+    for tag in ["flux-schnell:q4", "flux-dev", "flux-kontext", "flux2-klein-base:bf16", "flux2-dev"] {
+        let run = Run::long().tag(tag).set("--width", "4112").set("--height", "1024");
+        run.assert_refused(&["4210688", "4.2 megapixels"]);
     }
 }
 
@@ -59,7 +59,7 @@ fn steps_guidance_and_batch_are_refused_with_their_ranges() {
 #[test]
 fn the_ends_of_each_range_are_accepted() {
     // The missing file is found only if the settings pass; rendering them would take hours.
-    let run = Run::long().set("--width", "1328").set("--height", "1344").set("--vae", "absent.safetensors");
+    let run = Run::long().set("--width", "2048").set("--height", "2048").set("--vae", "absent.safetensors");
     run.set("--steps", "100").set("--guidance", "100").set("--batch", "1000").assert_refused(&["absent.safetensors"]);
     Run::quick().set("--guidance", "0").set("--batch", "1").set("--seed", "0").run().succeeded();
 }

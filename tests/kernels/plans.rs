@@ -60,12 +60,18 @@ fn text_graph(tag: Tag, tokens: Tokens) -> TextGraph {
 
 #[test]
 fn the_cases_run_every_kernel_that_a_real_model_selects_on_any_card() {
-    let grids =
-        [(1, 1), (16, 16), (64, 36), (64, 64), (83, 83), (4095, 1)].map(|(width, height)| Grid { width, height });
+    let grids = [(1, 1), (16, 16), (64, 36), (64, 64), (83, 83), (128, 128), (4095, 1)]
+        .map(|(width, height)| Grid { width, height });
     let (mut selected, mut models, mut formats) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
     for tag in Tag::all() {
         // A format changes only the kernels that read it, so each needs trying on one model.
-        let is_new_model = models.insert((tag.model.kind, tag.model.sizes.width));
+        let same_graphs = match tag.model.kind {
+            Kind::Kontext => Kind::Dev1,
+            Kind::Depth => Kind::Canny,
+            Kind::KleinKv => Kind::Klein,
+            kind => kind,
+        };
+        let is_new_model = models.insert((same_graphs, tag.model.sizes.width));
         if !formats.insert(tag.tier.format.to_string()) && !is_new_model {
             continue;
         }
