@@ -60,7 +60,7 @@ pub mod tensor;
 pub mod verify;
 
 pub use api::{
-    AppliedControl, AppliedLora, AppliedRedux, Control, DeviceChoice, Image, ImageFormat, KernelOptions, Lora, Margins,
+    AppliedControl, AppliedLora, AppliedRedux, Control, DeviceChoice, Image, ImageFormat, KernelOptions, Lora,
     MemoryOptions, Options, Parameters, Preprocess, Progress, Redux, ReferenceSize, Request, Stage,
 };
 pub use base::error::{Error, ErrorKind, Result};
@@ -68,7 +68,7 @@ pub use base::switch::Switch;
 pub use engine::{Engine, Images, Job};
 pub use flux::models::{Branches, Kind, Padding};
 pub use io::hub::{Download, HubOptions};
-pub use io::{MaskMarks, Picture};
+pub use io::{Margins, MaskMarks, Picture};
 pub use tensor::ByteSize;
 pub use tensor::cuda::{AttentionPath, ConvPath, Effort};
 pub use tensor::op::Precision;

@@ -11,6 +11,6 @@ pub(crate) use image::Encoding;
 pub use image::{Image, ImageFormat};
 pub use options::{DeviceChoice, KernelOptions, MemoryOptions, Options};
 pub use parameters::{AppliedControl, AppliedLora, AppliedRedux, METADATA_FORMAT, Parameters};
-pub use pictures::{Control, Margins, Preprocess, Redux, ReferenceSize};
+pub use pictures::{Control, Preprocess, Redux, ReferenceSize};
 pub use progress::{Progress, Stage};
 pub use request::{Lora, Request};

@@ -11,6 +11,7 @@ mod fusion;
 mod grouping;
 mod layout;
 mod linear;
+mod marking;
 mod moments;
 mod pair;
 mod phase;

@@ -20,6 +20,6 @@ mod sources;
 pub use checkpoint::{Checkpoint, OTHER_FILE};
 pub use file::{MappedFile, Stamp};
 pub use header::is_companion;
-pub use picture::{MaskMarks, Picture};
+pub use picture::{Margins, MaskMarks, Picture};
 pub use ram::Ram;
 pub use sources::{Inputs, Sources};

@@ -3,6 +3,7 @@
 mod colour;
 mod edges;
 mod headers;
+mod margins;
 mod mask;
 mod raster;
 
@@ -16,6 +17,7 @@ use moxcms::{ColorProfile, DataColorSpace};
 
 use self::colour::Conversion;
 pub(crate) use self::edges::canny;
+pub use self::margins::Margins;
 pub use self::mask::MaskMarks;
 pub(crate) use self::mask::{MARKED, Mask};
 pub(crate) use self::raster::{Raster, Window, blend};

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::{iter, ptr};
 
 use super::modulation::{Modulation, Modulator, Slot};
-use super::pass::{Pass, Positions};
+use super::pass::{Pass, Positions, RowLayout};
 use super::{BlockForm, Mlp, Stream, TransformerSpec};
 use crate::Precision;
 use crate::flux::nn::linear::LinearLayer;
@@ -71,6 +71,10 @@ impl Run<'_> {
 impl Backbone {
     pub fn width(&self) -> usize {
         self.image_in.rows()
+    }
+
+    pub fn layout(&self) -> RowLayout {
+        RowLayout { width: self.width(), has_reference_stream: self.spec.has_reference_stream() }
     }
 
     /// Returns how many blocks there are of one kind.

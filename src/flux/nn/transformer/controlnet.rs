@@ -152,7 +152,8 @@ impl ControlNet {
         to: &Residuals,
     ) {
         let ControlContext { text, ref positions, rope, picture, scale } = *context;
-        let pass = Pass::new(g, &self.backbone, positions, Prompts::Positive, References::Joint, rope, modulations);
+        let pass =
+            Pass::new(g, self.backbone.layout(), positions, Prompts::Positive, References::Joint, rope, modulations);
         let pass = Pass { has_int8_attention: input.has_int8_attention, ..pass };
         let (latent, x) = (round(g, input.latent.slice_rows(0..picture.rows)), pass.drawn[0]);
         g.push(Convert { x: text, out: pass.x.slice_rows(0..text.rows) });

@@ -135,7 +135,7 @@ impl Transformer {
             None if spec.isolates_references => References::Isolated,
             None => References::Joint,
         };
-        let pass = Pass::new(g, &self.backbone, positions, prompts, references, *rope, input.modulations);
+        let pass = Pass::new(g, self.backbone.layout(), positions, prompts, references, *rope, input.modulations);
         let pass = Pass { has_int8_attention: input.has_int8_attention, ..pass };
         self.embed_streams(g, &pass, input, prompts);
         pass

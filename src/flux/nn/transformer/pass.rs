@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::Stream;
-use super::backbone::Backbone;
 use crate::graph::Graph;
 use crate::tensor::View;
 use crate::tensor::op::{Attention, Convert, HEAD_SIZE};
@@ -77,10 +76,16 @@ pub struct Pass {
     pub middle: usize,
 }
 
+/// What a network asks of a pass's rows.
+pub struct RowLayout {
+    pub width: usize,
+    pub has_reference_stream: bool,
+}
+
 impl Pass {
     pub fn new(
         g: &mut Graph,
-        backbone: &Backbone,
+        layout: RowLayout,
         positions: &Positions,
         prompts: Prompts,
         references: References,
@@ -89,7 +94,7 @@ impl Pass {
     ) -> Self {
         let (texts, drawn) = (&positions.prompts, positions.drawn_tokens);
         let tokens = if matches!(references, References::Kept(_)) { drawn } else { positions.image.len() };
-        let own = if backbone.spec.has_reference_stream() { drawn } else { tokens };
+        let own = if layout.has_reference_stream { drawn } else { tokens };
         let pictures = |is_there: bool| {
             [(Stream::Image, own), (Stream::Reference, tokens - own)].into_iter().filter(move |_| is_there)
         };
@@ -102,7 +107,7 @@ impl Pass {
             end += rows;
             (stream, end - rows..end)
         }));
-        let x = g.activation(end, backbone.width());
+        let x = g.activation(end, layout.width);
         let images = streams.iter().filter(|(stream, _)| *stream == Stream::Image);
         Self {
             x,
