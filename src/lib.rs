@@ -69,9 +69,9 @@ pub use api::{
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::switch::Switch;
 pub use engine::{Engine, Images, Job};
-pub use flux::models::{Branches, Kind, Margins, Padding};
+pub use flux::models::{Branches, Kind, Padding};
 pub use io::hub::{Download, HubOptions};
-pub use io::{MaskMarks, Picture};
+pub use io::{Margins, MaskMarks, Picture};
 pub use tensor::ByteSize;
 pub use tensor::cuda::{AttentionPath, ConvPath, Effort};
 pub use tensor::op::Precision;

@@ -11,6 +11,7 @@ mod fusion;
 mod grouping;
 mod layout;
 mod linear;
+mod marking;
 mod moments;
 mod pair;
 mod phase;
@@ -213,17 +214,6 @@ impl Graph {
             (Op::GroupNorm(norm), _) => self.push_group_norm(norm),
             (op, _) => self.open.push(op),
         }
-    }
-
-    /// Gives what `describe` adds a phase of its own. The rest of the segment must be right without it.
-    pub fn in_phase(&mut self, phase: Phase, describe: impl FnOnce(&mut Self)) {
-        let first = self.open.len();
-        describe(self);
-        self.marks.entry(self.segments.len()).or_default().push((phase, first..self.open.len()));
-    }
-
-    fn phases(&self, segment: Segment, count: usize) -> Marks {
-        phase::divide(self.marks.get(&segment.0), count)
     }
 
     /// Closes the operations pushed since the last call.

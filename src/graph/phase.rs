@@ -19,14 +19,3 @@ pub enum Phase {
 
 /// The operations of a segment that were given a phase, in order.
 pub(super) type Marks = Vec<(Phase, Range<usize>)>;
-
-/// Divides `count` operations into runs of one phase.
-pub(super) fn divide(marks: Option<&Marks>, count: usize) -> Marks {
-    let (mut phases, mut unmarked, mut end) = (Marks::new(), Phase::Opening, 0);
-    for (phase, ops) in marks.into_iter().flatten() {
-        phases.extend([(unmarked, end..ops.start), (*phase, ops.clone())]);
-        (unmarked, end) = (if *phase == Phase::Optional { Phase::Closing } else { unmarked }, ops.end);
-    }
-    phases.push((unmarked, end..count));
-    phases
-}

@@ -24,6 +24,7 @@ mod edit_goldens;
 mod edit_rules;
 mod embedders;
 mod expand;
+mod family;
 mod faults;
 mod fetch;
 mod flux1;

@@ -1,4 +1,4 @@
-//! What outpainting adds around a picture.
+//! The border that is painted around a picture.
 
 use serde::Serialize;
 
