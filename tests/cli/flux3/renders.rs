@@ -22,10 +22,13 @@ fn a_lone_reference_is_kept_whole_and_gives_the_picture_its_size() {
 
 #[test]
 fn several_references_are_cropped_and_their_order_counts() {
-    assert_matches("klein-references", &request("klein-references").render());
-    let reversed = request("klein-references").set("--reference", Golden::input("input-odd"));
-    let reversed = reversed.also("--reference", Golden::input("input-wide")).render();
-    assert!(psnr("klein-references", &reversed) < PASS_MARK);
+    let in_order = request("klein-references").render();
+    assert_matches("klein-references", &in_order);
+    let alone = || request("klein-references").set("--reference", Golden::input("input-odd"));
+    assert!(psnr("klein-references", &alone().render()) < PASS_MARK);
+    // The order moves this model's picture by little more than rounding does: it doubles the squared error.
+    let reversed = alone().also("--reference", Golden::input("input-wide")).render();
+    assert!(psnr("klein-references", &reversed) < psnr("klein-references", &in_order) - 3.0);
 }
 
 #[test]
