@@ -67,7 +67,7 @@ fn steps_that_may_be_skipped_are_given_no_rate() {
 fn bad_settings_are_refused() {
     bench("demo").switch("--synthetic").assert_refused(&["--synthetic", "tag"]);
     bench("demo").set("--repeats", "0").assert_refused(&["--repeats"]);
-    bench("flux2-klein:q8").switch("--synthetic").set("--width", "100").assert_refused(&["--width", "16"]);
+    bench("flux2-klein:q8").switch("--synthetic").set("--width", "0").assert_refused(&["--width", "range"]);
 }
 
 #[test]

@@ -109,7 +109,7 @@ fn models_are_listed_with_their_profiles_and_are_loaded_and_unloaded() {
     let Served { client, .. } = &Served::start(&run);
     let model = |name: &str| {
         let all = client.get("/api/models").json();
-        assert_eq!(all.as_array().unwrap().len(), 74);
+        assert_eq!(all.as_array().unwrap().len(), 84);
         all.as_array().unwrap().iter().find(|model| model["name"] == name).unwrap().clone()
     };
     let references = |name| model(name)["generation_profile"]["recipes"][0]["capabilities"]["reference_images"].clone();

@@ -231,7 +231,7 @@ fn a_model_that_borrows_embedders_warns_while_none_are_installed() {
 fn list_has_every_tag_with_its_facts() {
     let run = Run::of(&["list", "--json"]);
     let entries: Vec<Value> = serde_json::from_slice(&run.run().succeeded().stdout).unwrap();
-    assert_eq!(entries.len(), 73);
+    assert_eq!(entries.len(), 83);
     assert!(entries.iter().all(|entry| entry["name"].is_string() && entry["downloaded"] == false));
 
     put(&in_models(&run, VAE), "mine");
@@ -263,7 +263,7 @@ fn the_table_marks_what_is_installed() {
     let outcome = run.run();
     let rows = outcome.succeeded().paths();
     let installed = rows.iter().filter(|row| row.contains("installed")).map(|row| row.split(' ').next().unwrap());
-    assert_eq!((rows.len(), Vec::from_iter(installed)), (74, vec![KLEIN]));
+    assert_eq!((rows.len(), Vec::from_iter(installed)), (84, vec![KLEIN]));
 }
 
 #[test]

@@ -81,6 +81,7 @@ pub const QWEN3_VL: LanguageSpec = LanguageSpec {
     name: "Qwen3-VL",
     taps: &[4, 8, 12, 16, 20, 24, 28, 32],
     theta: 5e6,
+    model_types: &["qwen3_vl", "qwen3_vl_text"],
     architectures: &["qwen3vl"],
     padding_position: Some(1.0),
     max_tokens: 4096,

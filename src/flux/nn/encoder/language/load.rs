@@ -73,6 +73,7 @@ impl LanguageModel {
         if let Some(other) = architecture.filter(|name| file.has_prefix("blk.") && !spec.architectures.contains(name)) {
             return Err(file.error(format_args!("is a {other:?} model, not Qwen3 or Mistral. {FIX}")));
         }
+        config.require("model_type", spec.model_types, FIX)?;
         let (found, needed) = (file.count(names.layers), spec.layers());
         if found < needed {
             file.require_all_shards()?;

@@ -24,6 +24,8 @@ pub struct LanguageSpec {
     pub has_qk_norms: bool,
     /// Whether a config's `sliding_window` applies even without `use_sliding_window`.
     pub obeys_window: bool,
+    /// Its names in a config.
+    pub model_types: &'static [&'static str],
     /// Its names in GGUF metadata.
     pub architectures: &'static [&'static str],
     /// The position of every token of padding on the right, if they do not count on from the prompt.
