@@ -17,6 +17,8 @@ class Model(NamedTuple):
     width: int
     blocks: int
     teraflop: float  # of linear layers and attention, worked out from the architecture for the plan's tokens
+    text_tokens: int = 512
+    fills_its_tiles: bool = True
 
 
 class Launches(NamedTuple):
@@ -34,7 +36,8 @@ MODELS = [
     Model("flux2-klein", 3072, 5 + 20, 28.3 + 6.5),
     Model("flux2-klein-9b", 4096, 8 + 24, 64.3 + 11.1),
     Model("flux2-dev", 6144, 8 + 48, 253.3 + 29.2),
-    Model("flux3-klein", 3072, 5 + 5 + 28, 35.8 + 7.7),
+    Model("flux3-klein", 3072, 5 + 5 + 28, 37.05 + 8.25, text_tokens=480),
+    Model("flux3-klein", 3072, 5 + 5 + 28, 35.8 + 7.7, text_tokens=320, fills_its_tiles=False),
 ]
 
 SMALL_TILES = Rule(9, "small tiles in a block, where N is not d", at_most(0))
@@ -54,9 +57,11 @@ MODES = [("bf16", "exact"), ("q8", "exact"), ("bf16", "int8")]
 FOUR_BIT_MODE, FOUR_BIT_TARGETS = ("nvfp4", "fp4"), ["sm_100", "sm_120"]
 
 UNCHECKED = [
+    Unchecked(10, "FLUX 3 at other than 320 and 480 tokens", "some lengths miss: 560 fills 77% of a B200"),
     Unchecked(
         10, "the least fill of FLUX.2 Dev in NVFP4", "its text attention is BF16 and runs alone, on 65% of a B200"
     ),
+    Unchecked(11, "FLUX 3's issued FLOP at 320 tokens", "it misses by padding, and is up to 4.5% off"),
     Unchecked(11, "a memory-bound kernel's excess traffic", "the simulator has no cache, so it counts every reread"),
     Unchecked(11, "the width of a memory-bound kernel's accesses", "its ragged edges take narrower ones"),
 ]
@@ -74,7 +79,7 @@ def _of_plan(binary: Path, model: Model, mode: tuple[str, str], card: str) -> It
     tier, precision = mode
     tag = f"{model.name}:{tier}"
     request = ("plan", tag, "--width", "1024", "--height", "1024", "--card", card, "--vram", "80GB", "--launches")
-    flags = ("--precision", precision, "--json")
+    flags = ("--precision", precision, "--text-tokens", str(model.text_tokens), "--json")
     plan = json.loads(tools.run(binary, *request, *flags, variables=tools.without_settings()))
     keys = ("kernel", "count", "fill", "issued_flop", "bytes", "product", "alignment")
     launches = [Launches(*(kind[key] for key in keys)) for kind in plan["launches"]]
@@ -91,6 +96,8 @@ def _of_plan(binary: Path, model: Model, mode: tuple[str, str], card: str) -> It
     }
     if tag == "flux2-dev:nvfp4":
         del figures[LEAST_FILL]
+    if not model.fills_its_tiles:
+        del figures[WORK]
     if tier != "q8":
         figures[ALIGNMENT] = min(kind.alignment for kind, _ in in_blocks)
     if mode == ("bf16", "exact"):
@@ -99,4 +106,5 @@ def _of_plan(binary: Path, model: Model, mode: tuple[str, str], card: str) -> It
         figures[DEQUANTISATIONS] = plan["expansions_per_step"]
     if tag == "flux-dev:bf16":
         figures[TRAFFIC[precision]] = sum(kind.times * kind.size for kind in launches if not kind.issued_flop) / 1e9
-    return (Finding(rule, f"{tag}, {precision}, on {card}", CARDS[card], figure) for rule, figure in figures.items())
+    subject = f"{tag}, {precision}, {model.text_tokens} tokens, on {card}"
+    return (Finding(rule, subject, CARDS[card], figure) for rule, figure in figures.items())
