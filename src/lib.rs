@@ -31,12 +31,16 @@
 
 mod api;
 mod boxes;
+#[cfg(feature = "cli")]
+mod config;
 mod engine;
 mod expand;
 #[cfg(feature = "cli")]
 mod json;
 #[cfg(feature = "cli")]
 mod pool;
+#[cfg(feature = "cli")]
+mod remote;
 mod store;
 
 #[doc(hidden)]

@@ -17,4 +17,5 @@ pub use options::{DeviceChoice, KernelOptions, MemoryOptions, Options};
 pub use parameters::{AppliedControl, AppliedLora, AppliedRedux, METADATA_FORMAT, Parameters};
 pub use pictures::{Control, Preprocess, Redux, ReferenceSize};
 pub use progress::{Progress, Stage};
+pub(crate) use request::Preferences;
 pub use request::{Lora, Request};

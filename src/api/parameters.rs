@@ -157,6 +157,11 @@ pub struct AppliedRedux {
 }
 
 impl Parameters {
+    pub(crate) fn summary(&self) -> String {
+        let Self { model, width, height, seed, device, .. } = self;
+        format!("{model}, {width}x{height}, seed {seed}, on {device}")
+    }
+
     pub(super) fn json(&self) -> String {
         serde_json::to_string(self).expect("strings and numbers always serialise")
     }

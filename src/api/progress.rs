@@ -7,6 +7,7 @@ use crate::Branches;
 
 /// A part of a render. The last two come once for each image. A cached prompt skips the text encoder's stages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Stage {
     /// Opening the device and loading its kernels.
@@ -44,6 +45,7 @@ impl fmt::Display for Stage {
 
 /// An event for the callback of [`Job::start`](crate::Job::start).
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "cli", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Progress {
     /// A stage has begun, or has advanced.

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use crate::flux::models::Part;
 use crate::{BoundingBox, Control, Kind, Margins, MaskMarks, Padding, Picture, Precision, Redux, ReferenceSize};
 
@@ -103,6 +105,18 @@ pub struct Request {
     pub dev_padding: Padding,
     /// The tokens that stand for the prompt where there is no tokenizer, as in a plan, if the model pads only a little.
     pub(crate) filler_tokens: usize,
+    pub(crate) preferences: Preferences,
+}
+
+/// The user's own defaults. They come after the request's settings and the size of its picture, and before the model's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Preferences {
+    pub width: Option<u32>,
+    pub height: Option<u32>,
+    pub steps: Option<u32>,
+    pub guidance: Option<f32>,
+    pub negative_prompt: Option<String>,
 }
 
 impl Request {
@@ -160,12 +174,18 @@ impl Request {
             embedders: None,
             dev_padding: Padding::default(),
             filler_tokens: Self::FILLER_TOKENS,
+            preferences: Preferences::default(),
         }
     }
 
     /// Returns the request with its expansion, which holds its boxes, in place of its prompt.
     pub(crate) fn with_caption(self, caption: String) -> Self {
         Self { prompt: caption, original_prompt: Some(self.prompt), boxes: vec![], expand: false, ..self }
+    }
+
+    /// Returns what a guided render steers away from.
+    pub(crate) fn negative(&self) -> &str {
+        self.negative_prompt.as_ref().or(self.preferences.negative_prompt.as_ref()).map_or("", String::as_str)
     }
 
     pub(crate) fn pictures(&self) -> impl Iterator<Item = &Picture> {

@@ -12,11 +12,13 @@ pub enum Audience {
     JobFile,
     /// A client of the server, who gave fields and is not shown the server's folders.
     Client,
+    /// Someone who gave flags to `run --host`, and is not shown the server's folders.
+    RemoteCommand,
 }
 
 /// A sentence, worded once for each audience. Anything that can be displayed converts to one that all read alike.
 #[derive(Clone, Debug)]
-pub struct Message(Box<[String; 3]>);
+pub struct Message(Box<[String; 4]>);
 
 /// Builds a [`Message`] as `format!` builds a string. Each `{}` takes something that implements [`Spell`]. What is
 /// captured by name, as in `{prompt}`, is left as it is.
@@ -31,7 +33,7 @@ pub(crate) use message;
 
 impl Message {
     pub fn new(text: impl Fn(Audience) -> String) -> Self {
-        Self(Box::new([Audience::Command, Audience::JobFile, Audience::Client].map(text)))
+        Self(Box::new([Audience::Command, Audience::JobFile, Audience::Client, Audience::RemoteCommand].map(text)))
     }
 }
 
@@ -61,7 +63,7 @@ impl Spell for Message {
 impl Spell for Path {
     fn spell(&self, audience: Audience) -> String {
         match audience {
-            Audience::Client => self.file_name().unwrap_or_default().display().to_string(),
+            Audience::Client | Audience::RemoteCommand => self.file_name().unwrap_or_default().display().to_string(),
             Audience::Command | Audience::JobFile => self.display().to_string(),
         }
     }
@@ -119,7 +121,7 @@ impl Setting {
 impl Spell for Setting {
     fn spell(&self, audience: Audience) -> String {
         match audience {
-            Audience::Command => self.flag.into(),
+            Audience::Command | Audience::RemoteCommand => self.flag.into(),
             Audience::JobFile | Audience::Client => self.field.into(),
         }
     }

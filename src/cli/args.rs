@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
+use super::config;
 use super::edit_args::EditArgs;
 use super::kernel_args::{EffortArgs, KernelArgs};
 use super::memory_args::MemoryArgs;
 use super::models_args::{FileArgs, StoreArgs};
 use super::prompt_args::PromptArgs;
+use super::server_args::ServerArgs;
 use crate::boxes::unescaped;
 use crate::json::Steering;
 use crate::tensor::cuda::GpuSpec;
@@ -154,8 +156,11 @@ pub struct RunArgs {
     #[arg(long, value_name = "LIST", help_heading = "Device")]
     pub gpus: Option<String>,
 
-    /// mold's flag for what fluxcore always does
-    #[arg(long, hide = true, overrides_with = "local")]
+    #[command(flatten)]
+    pub server: ServerArgs,
+
+    /// Render in this process, even if a variable names a server
+    #[arg(long, overrides_with = "local", hide_short_help = true)]
     pub local: bool,
 
     #[command(flatten)]
@@ -207,7 +212,7 @@ pub struct RenderArgs {
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Image")]
     pub negative_prompt: Option<String>,
 
-    /// Ignore any negative prompt, such as one from a variable
+    /// Ignore any negative prompt, such as one from a variable or from mold's config
     #[arg(long, help_heading = "Image")]
     pub no_negative: bool,
 
@@ -265,7 +270,8 @@ impl RenderArgs {
     pub fn resolve_apart(self, model: &str, prompt: &str) -> Result<(Request, Steering, Options)> {
         let Self { width, height, steps, guidance, seed, precision, dev_padding, .. } = self;
         let (mut base, mut options) = self.files.resolve(model, &unescaped(prompt), self.device.options());
-        let negative_prompt = self.negative_prompt.as_deref().filter(|_| !self.no_negative).map(unescaped);
+        let negative_prompt = if self.no_negative { Some(String::new()) } else { self.negative_prompt };
+        let negative_prompt = negative_prompt.as_deref().map(unescaped);
         options.check_each_step = self.flux_debug_nonfinite;
         (options.memory, options.kernels) = (self.memory.into(), self.kernels.into());
         options.text_encoders_on_cpu = self.device_text_encoders == Some(Place::Cpu);
@@ -341,7 +347,7 @@ impl std::str::FromStr for NamedDevice {
 
 impl DeviceArgs {
     pub fn options(self) -> Options {
-        let mut defaults = super::variables::default_options();
+        let mut defaults = config::default_options();
         defaults.hub.offline |= self.offline;
         let Self { device: NamedDevice { choice: device, .. }, nvrtc, jit, .. } = self;
         let cache_dir = self.cache_dir.or(defaults.cache_dir.clone());

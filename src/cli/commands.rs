@@ -11,6 +11,7 @@ use super::args::{
 use super::host_args::{BatchArgs, ServeArgs};
 use super::kernel_args::EffortArgs;
 use super::models_args::{InfoArgs, ListArgs, PullArgs, RmArgs};
+use super::server_args::{PsArgs, UnloadArgs};
 use crate::tensor::cuda::{KernelGroup, cubins};
 use crate::verify::{arch_check, suite};
 
@@ -26,6 +27,7 @@ Examples:
   fluxcore run ./FLUX.2-klein-4B \"a diffusers folder works too\" -o - > out.png
   fluxcore batch prompts.txt --out-dir pictures
   fluxcore serve --port 7680
+  fluxcore run \"a heron\" --host localhost                   # the server keeps the model loaded
   fluxcore plan flux2-dev:q4 --vram 16GB
   fluxcore bench render flux2-klein:q8 --synthetic
   fluxcore verify";
@@ -68,6 +70,10 @@ pub struct Cli {
     /// Print only results, warnings and errors
     #[arg(short, long, global = true)]
     pub quiet: bool,
+
+    /// Do not read mold's config.toml and mold.db
+    #[arg(long, global = true, hide_short_help = true)]
+    pub no_config: bool,
 }
 
 #[derive(Subcommand)]
@@ -79,6 +85,10 @@ pub enum Command {
     Batch(Box<BatchArgs>),
     /// Answer mold's and OpenAI's image APIs over HTTP
     Serve(Box<ServeArgs>),
+    /// Show what a server has loaded, and what it is doing
+    Ps(PsArgs),
+    /// Have a server free its models' memory
+    Unload(UnloadArgs),
     /// Show what would be resident and what would stream; it needs no GPU and no download
     Plan(Box<PlanArgs>),
     /// Say what a model or a checkpoint is, and whether it would load

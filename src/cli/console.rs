@@ -69,6 +69,10 @@ pub fn print_json(report: &impl serde::Serialize) -> Result<()> {
     print(&serde_json::to_string_pretty(report).expect("strings and numbers always serialise"))
 }
 
+pub fn show_expansion(caption: &str) {
+    log::info!("expanded prompt: {}", caption.replace(char::is_control, " "));
+}
+
 /// Escapes control characters. Messages quote file names and headers, which must not be able to drive the terminal.
 pub fn escaped(text: &str) -> String {
     let mut safe = String::new();

@@ -8,9 +8,8 @@ use clap::Args;
 
 use super::args::{Format, RenderArgs};
 use super::prompt_args::PromptArgs;
-use super::{console, variables};
+use super::{config, console};
 use crate::batch::Shard;
-use crate::flux::models::catalogue::DEFAULT_MODEL;
 use crate::json::Defaults;
 use crate::serve::RateLimit;
 use crate::tensor::cuda::Gpu;
@@ -134,16 +133,20 @@ impl HostArgs {
             console::hide_each_render();
         }
         let is_any_gpu = self.render.device.device.is_any_gpu;
-        let (mut request, steering, mut options) =
-            self.render.resolve_apart(self.model.as_deref().unwrap_or(DEFAULT_MODEL), "")?;
+        let (model, has_transformer) =
+            (self.model.as_deref().unwrap_or(config::default_model()), self.render.files.transformer.is_some());
+        let (mut request, steering, mut options) = self.render.resolve_apart(model, "")?;
+        // The files that mold's config names are for that model alone.
+        let is_located = request.model != model || request.transformer.is_some() != has_transformer;
         self.prompt.add_to(&mut request, &mut options);
         expand::check_if_named(&options.expand)?;
         let defaults = Defaults {
             request,
             steering,
-            names_model: self.model.is_some(),
+            names_model: self.model.is_some() || is_located,
+            config: config::get().clone(),
             format: if self.format == Format::Jpeg { ImageFormat::Jpeg } else { ImageFormat::Png },
-            has_metadata: !self.no_metadata && !variables::mold_disables_metadata(),
+            has_metadata: !self.no_metadata && config::embeds_metadata(),
         };
         Ok(Host { engine: Engine::new(options), defaults, gpus: ordinals(self.gpus.as_deref())?, is_any_gpu })
     }

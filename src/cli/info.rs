@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::models_args::InfoArgs;
-use super::{console, variables};
+use super::{config, console};
 use crate::engine::resolve::inspect::{self, Inspection, PartReport};
 use crate::engine::resolve::is_pipeline;
 use crate::flux::models::catalogue::Tag;
@@ -30,7 +30,7 @@ struct ModelReport {
 }
 
 pub fn info(args: InfoArgs) -> Result<()> {
-    let (request, options) = args.files.resolve(&args.model, "", variables::default_options());
+    let (request, options) = args.files.resolve(&args.model, "", config::default_options());
     let (engine, tag, path) = (Engine::new(options), Tag::parse(&args.model).ok(), Path::new(&args.model));
     if tag.is_none() && args.model != demo::NAME && path.exists() && !is_pipeline(path) {
         let inspection = inspect::file(engine.store(), path, &request)?;

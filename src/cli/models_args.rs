@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::config;
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::demo;
+use crate::store::Store;
 use crate::{Error, Kind, Options, Request, Result};
 
 #[derive(Args)]
@@ -123,7 +125,7 @@ pub struct FileArgs {
 impl FileArgs {
     pub fn resolve(self, model: &str, prompt: &str, mut options: Options) -> (Request, Options) {
         options.models_dir = self.store.models_dir.unwrap_or(options.models_dir);
-        let request = Request {
+        let mut request = Request {
             kind: self.kind,
             transformer: self.transformer,
             vae: self.vae,
@@ -140,6 +142,7 @@ impl FileArgs {
             embedders: self.embedders,
             ..Request::new(model, prompt)
         };
+        config::get().locate(&mut request, Store::new(&options));
         (request, options)
     }
 }
@@ -153,7 +156,7 @@ pub struct StoreArgs {
 
 impl StoreArgs {
     pub fn options(self) -> Options {
-        let defaults = super::variables::default_options();
+        let defaults = config::default_options();
         Options { models_dir: self.models_dir.unwrap_or(defaults.models_dir), ..defaults }
     }
 }

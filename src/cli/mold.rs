@@ -1,7 +1,5 @@
 //! The flags, models and settings of mold that fluxcore does not support. None is ignored silently.
 
-use std::path::Path;
-
 use clap::error::{ContextKind, ErrorKind};
 
 use super::variables;
@@ -10,8 +8,7 @@ use crate::{Error, Result};
 const ONE_DEVICE: &str = "Only the text encoders can be placed, with --device-text-encoders";
 
 /// The unsupported flags, each with what to do instead.
-const FLAGS: [(&str, &str); 9] = [
-    ("--host", "`run` renders in its own process. Send requests to `fluxcore serve` over HTTP"),
+const FLAGS: [(&str, &str); 8] = [
     ("--preview", "Pipe `-o -` into a viewer"),
     ("--scheduler", "FLUX has one schedule, so leave it out"),
     ("--skip-verify", "Each download is checked against the hub's own hash, so leave it out"),
@@ -43,12 +40,6 @@ pub fn refuse_other_model(word: &str) -> Result<()> {
         .and("Name a tag from `fluxcore list` or a file, or put the whole prompt in quotes"))
 }
 
-pub fn warn_of_host() {
-    if variables::text("MOLD_HOST").is_some() {
-        log::warn!("MOLD_HOST is set, but `run` renders on this host. Unset it, or send the request there over HTTP");
-    }
-}
-
 pub fn warn_of_expansion_settings() {
     let settings = [
         ("MOLD_EXPAND_SYSTEM_PROMPT", "Put it in a file, with its placeholders filled in, for --expand-system"),
@@ -58,19 +49,5 @@ pub fn warn_of_expansion_settings() {
     ];
     for (name, instead) in settings.into_iter().filter(|(name, _)| variables::text(name).is_some()) {
         log::warn!("{name} is set, but is not read. {instead}");
-    }
-}
-
-/// Warns before a download if mold is configured to keep its models outside the `searched` folders.
-pub fn warn_of_configured_folder(searched: &[&Path]) {
-    let in_home = |rest: &str| Some(std::env::home_dir()?.join(rest));
-    let configured = || {
-        let (file, config) = variables::mold_config()?;
-        let folder = config.get("models_dir")?.as_str()?;
-        Some((file, folder.strip_prefix("~/").map_or(Some(Path::new(folder).to_owned()), in_home)?))
-    };
-    if let Some((file, folder)) = configured().filter(|(_, folder)| !searched.contains(&folder.as_path())) {
-        let (file, fix) = (file.display(), "To use those, set MOLD_MODELS_DIR to it");
-        log::warn!("{file} keeps mold's models in {}, which is not searched. {fix}", folder.display());
     }
 }

@@ -11,12 +11,12 @@ use tempfile::NamedTempFile;
 use super::args::{Format, OutputArgs};
 use crate::api::Encoding;
 use crate::base::files;
-use crate::{Error, Image, ImageFormat, Result};
+use crate::{Error, ImageFormat, Result};
 
 pub struct Output {
     /// The path of each image, or `None` for stdout.
     paths: Option<Vec<PathBuf>>,
-    encoding: Encoding,
+    pub encoding: Encoding,
     overwrite: bool,
 }
 
@@ -56,23 +56,22 @@ impl Output {
             }
             Some(paths)
         };
-        let metadata = !args.no_metadata && !super::variables::mold_disables_metadata();
+        let metadata = !args.no_metadata && super::config::embeds_metadata();
         Ok(Self { paths, encoding: Encoding::new(format, metadata), overwrite: args.overwrite && !is_folder })
     }
 
-    /// Writes the image with this index in the batch, and prints its path.
-    pub fn write(&self, index: usize, image: &Image) -> Result<()> {
-        let bytes = image.encode_with(self.encoding)?;
+    /// Writes the file of the image with this index in the batch, and prints its path.
+    pub fn write(&self, index: usize, bytes: &[u8]) -> Result<()> {
         let fix = "Free some space there, or choose another place with --output";
         let failed = |name: &Path, error| Error::io(format_args!("cannot write {}: {error}", name.display())).and(fix);
         let Some(paths) = &self.paths else {
             let gone = "the reader of stdout has gone, so the image is lost. Check that command";
-            return print(&bytes).map_err(|error| match error.kind() {
+            return print(bytes).map_err(|error| match error.kind() {
                 io::ErrorKind::BrokenPipe => Error::io(gone),
                 _ => failed("stdout".as_ref(), error),
             });
         };
-        let path = save(&paths[index], &bytes, self.overwrite).map_err(|error| failed(&paths[index], error))?;
+        let path = save(&paths[index], bytes, self.overwrite).map_err(|error| failed(&paths[index], error))?;
         // The image is safe, so a reader of its name that has gone away does not end the batch.
         print(&[path.as_os_str().as_bytes(), b"\n"].concat()).ok();
         Ok(())

@@ -1,7 +1,7 @@
 //! `fluxcore plan`.
 
 use super::args::PlanArgs;
-use super::console;
+use super::{config, console};
 use crate::engine::plan::{MemoryBudget, PlanReport};
 use crate::flux::models::demo;
 use crate::io::Ram;
@@ -12,6 +12,7 @@ use crate::{ByteSize, DeviceChoice, Engine, Error, Request, Result, Switch};
 pub fn plan(args: PlanArgs) -> Result<()> {
     let (mut request, mut options) = args.render.resolve(&args.model, demo::EXAMPLE)?;
     (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);
+    config::prefer(&mut request);
     request.filler_tokens = args.text_tokens.min(Request::MAX_PROMPT_BYTES);
     match options.device {
         DeviceChoice::Cpu if args.vram.is_none() && args.card.is_none() => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::mold;
+use super::{mold, variables};
 use crate::boxes::unescaped;
 use crate::{BoundingBox, ExpandOptions, Options, Request};
 
@@ -48,6 +48,15 @@ pub struct PromptArgs {
 }
 
 impl PromptArgs {
+    /// Turns `--expand` on if mold's config does, and its variable does not say otherwise.
+    pub fn or_expanding(self, is_configured: bool) -> Self {
+        let is_by_config = is_configured && !self.expand && !self.no_expand && !variables::is_set("expand");
+        if is_by_config {
+            log::info!("mold's config turns --expand on");
+        }
+        Self { expand: self.expand || is_by_config, ..self }
+    }
+
     pub fn add_to(self, request: &mut Request, options: &mut Options) {
         request.expand = self.expand && !self.no_expand;
         request.boxes = self.boxes.into_iter().map(|one| BoundingBox::new(one.edges, unescaped(&one.text))).collect();

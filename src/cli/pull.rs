@@ -48,10 +48,6 @@ pub fn download_for(engine: &Engine, request: &Request, missing: &[&File]) -> Re
 /// Downloads those of `files` that are missing, with a bar on a terminal and a line for each file.
 pub fn download(options: &Options, files: &[&File]) -> Result<()> {
     let (store, mut display) = (Store::new(options), DownloadDisplay { models_dir: &options.models_dir, phase: None });
-    if files.iter().any(|file| store.find(file).is_none()) {
-        let searched = [&*options.models_dir].into_iter().chain(options.mold_models_dir.as_deref());
-        super::mold::warn_of_configured_folder(&Vec::from_iter(searched));
-    }
     let outcome = store.pull(files, |event| {
         display.show(event);
         ControlFlow::Continue(())

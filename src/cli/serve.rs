@@ -4,12 +4,12 @@ use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
 use super::host_args::ServeArgs;
-use super::{console, process};
+use super::{console, process, server_flags};
 use crate::pool::Pool;
 use crate::serve::{self, AccessPolicy, Keys, ModelRegistry, Server};
 use crate::{Error, Result};
 
-pub fn serve(args: ServeArgs) -> Result<()> {
+pub fn serve(args: ServeArgs, matches: &clap::ArgMatches) -> Result<()> {
     let address = SocketAddr::new(args.bind, args.port);
     let keys = args.api_key.as_deref().map(Keys::parse).transpose()?;
     if keys.is_none() && !args.bind.to_canonical().is_loopback() {
@@ -29,7 +29,8 @@ pub fn serve(args: ServeArgs) -> Result<()> {
     for status in pool.statuses() {
         log::info!("{}{}", status.gpu.map(|ordinal| format!("GPU {ordinal}: ")).unwrap_or_default(), status.name);
     }
-    let server = Server::new(registry, pool, access, Duration::from_secs(args.client_timeout));
+    let flags = server_flags::of_server(matches, &Vec::from_iter(pool.statuses().iter().map(|status| status.gpu)));
+    let server = Server::new(registry, pool, access, Duration::from_secs(args.client_timeout)).with_flags(flags);
     let ready = || console::print(&format!("listening on http://{address}"));
     console::without_waiting(|| serve::run(server, listener, process::hears_hang_up(), ready))
 }

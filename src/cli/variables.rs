@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::error::{ContextKind, ContextValue};
-use clap::{Arg, ArgAction, Command, FromArgMatches};
+use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use crate::base::files;
 use crate::{HubOptions, Options, Switch};
 
 /// A flag, and mold's variable for it.
-const MOLD_NAMES: [(&str, &str); 31] = [
+const MOLD_NAMES: [(&str, &str); 32] = [
+    ("host", "MOLD_HOST"),
     ("model", "MOLD_DEFAULT_MODEL"),
     ("models-dir", "MOLD_MODELS_DIR"),
     ("t5-variant", "MOLD_T5_VARIANT"),
@@ -52,14 +53,17 @@ fn get(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
 }
 
+pub fn path(name: &str) -> Option<PathBuf> {
+    get(name).map(PathBuf::from)
+}
+
 pub fn text(name: &str) -> Option<String> {
     get(name).map(|value| value.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 /// Parses the arguments and the environment.
-pub fn parse<T: FromArgMatches>(command: Command) -> Result<T, clap::Error> {
-    let parsed = with_variables(command).try_get_matches().and_then(|matches| T::from_arg_matches(&matches));
-    parsed.map_err(blame_variable)
+pub fn parse(command: Command) -> Result<ArgMatches, clap::Error> {
+    with_variables(command).try_get_matches().map_err(blame_variable)
 }
 
 /// Names the variable that a bad value came from, since clap names only the flag.
@@ -147,25 +151,10 @@ fn hub_options() -> HubOptions {
     }
 }
 
-fn is_on(name: &str) -> bool {
+pub fn is_on(name: &str) -> bool {
     text(name).is_some_and(|value| matches!(value.parse(), Ok(Switch::On)))
 }
 
 pub fn withholds_token() -> bool {
     is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")
-}
-
-/// Returns the path and the content of mold's `config.toml`.
-pub fn mold_config() -> Option<(PathBuf, toml::Table)> {
-    let home = get("MOLD_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".mold")))?;
-    let file = home.join("config.toml");
-    let config = toml::from_str(&files::read_text(&file).ok()?).ok()?;
-    Some((file, config))
-}
-
-/// Reads mold's switch for metadata, which is the opposite of our flag. Its variable wins over its config.
-pub fn mold_disables_metadata() -> bool {
-    let configured = || mold_config()?.1.get("embed_metadata")?.as_bool();
-    let set = text("MOLD_EMBED_METADATA").map(|value| !matches!(value.parse(), Ok(Switch::Off)));
-    get("FLUXCORE_NO_METADATA").is_none() && set.or_else(configured) == Some(false)
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use ureq::Agent;
 use ureq::http::{HeaderValue, Request, StatusCode};
-use url::{Host, Url};
+use url::Url;
 
 use super::answer::{Fault, explanation};
 use crate::base::message::{Audience, Message, Setting, Spell};
@@ -62,11 +62,7 @@ impl<'a> Endpoint<'a> {
             value.set_sensitive(true);
             request = request.header("authorization", value);
         }
-        // A proxy cannot reach this host's loopback, and would be shown the key for nothing.
-        let proxy = match is_loopback(&self.address) {
-            true => None,
-            false => proxy::choose(&self.address, |name| std::env::var(name).ok())?,
-        };
+        let proxy = proxy::unless_loopback(&self.address)?;
         let exchange = || {
             let request = request.header("content-type", "application/json").body(chat.to_string())?;
             let left = Some(deadline.saturating_duration_since(Instant::now()));
@@ -107,6 +103,9 @@ impl<'a> Endpoint<'a> {
             Audience::Client => {
                 format!("cannot expand the prompt: the server's endpoint {cause}. Try again, or send expand: false")
             }
+            Audience::RemoteCommand => {
+                format!("cannot expand the prompt: the server's endpoint {cause}. Try again, or pass --no-expand")
+            }
             Audience::Command | Audience::JobFile => {
                 format!("cannot expand the prompt: {origin} {cause}{detail}. {fix}")
             }
@@ -121,6 +120,7 @@ fn unnamed() -> Error {
             Audience::Command => "Name one with --expand-url, as in http://localhost:8080/v1, or pass --no-expand",
             Audience::JobFile => "Name one with --expand-url, as in http://localhost:8080/v1",
             Audience::Client => "Send the final prompt, or have the server started with --expand-url",
+            Audience::RemoteCommand => "Have the server started with --expand-url, or pass --no-expand",
         };
         format!(
             "{} needs an OpenAI-compatible chat endpoint, and none is named. {fix}",
@@ -147,14 +147,6 @@ fn completions(url: &str) -> Result<Url> {
     };
     address.set_path(&format!("{path}{rest}"));
     Ok(address)
-}
-
-fn is_loopback(address: &Url) -> bool {
-    match address.host() {
-        Some(Host::Ipv4(host)) => host.is_loopback(),
-        Some(Host::Ipv6(host)) => host.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
-    }
 }
 
 /// Takes out of a chat what a refusal names, and returns whether there was any.

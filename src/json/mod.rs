@@ -6,6 +6,7 @@ mod steering;
 mod values;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
@@ -15,6 +16,7 @@ pub use self::steering::{Steering, control_mode};
 use self::values::{boxes, by_name, each_by_name, modes, normalised};
 pub use self::values::{from_text, image_format};
 use crate::api::Encoding;
+use crate::config::MoldConfig;
 use crate::engine::resolve::is_same_model;
 use crate::{
     BoundingBox, Error, ImageFormat, Kind, Lora, Margins, MaskMarks, Padding, Picture, Precision, Preprocess,
@@ -22,7 +24,7 @@ use crate::{
 };
 
 /// No request has so many pictures, adapters or steps. A longer list is refused before any of it is opened.
-const MAX_ITEMS: usize = 128;
+pub const MAX_ITEMS: usize = 128;
 
 /// The fields of a request. One that is absent or null keeps its default.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -111,6 +113,8 @@ pub struct Defaults {
     pub steering: Steering,
     /// Whether the model was named. If so, the files that replace its parts are for it alone.
     pub names_model: bool,
+    /// The settings that come below those of `request`, model by model.
+    pub config: Arc<MoldConfig>,
     /// The format of each image's file.
     pub format: ImageFormat,
     /// Whether each image's file records its request.
@@ -120,6 +124,35 @@ pub struct Defaults {
 impl Defaults {
     /// Returns the default request, with no prompt, for a model that a [`Resolver`] has given.
     pub fn for_model(&self, model: String) -> Request {
+        let mut request = self.with_files_for(model);
+        self.config.prefer(&mut request);
+        request
+    }
+
+    /// Returns these defaults without any setting of a picture, for a request that is complete in itself.
+    pub fn files_only(&self) -> Self {
+        let own = self.request.clone();
+        let request = Request {
+            kind: own.kind,
+            transformer: own.transformer,
+            vae: own.vae,
+            text_encoder: own.text_encoder,
+            tokenizer: own.tokenizer,
+            t5: own.t5,
+            clip: own.clip,
+            t5_tokenizer: own.t5_tokenizer,
+            clip_tokenizer: own.clip_tokenizer,
+            t5_variant: own.t5_variant,
+            qwen3_variant: own.qwen3_variant,
+            redux_model: own.redux_model,
+            redux_encoder: own.redux_encoder,
+            embedders: own.embedders,
+            ..Request::new(own.model, "")
+        };
+        Self { request, steering: Steering::default(), config: Arc::default(), ..*self }
+    }
+
+    fn with_files_for(&self, model: String) -> Request {
         let own = self.request.clone();
         if !self.names_model || is_same_model(&model, &own.model) {
             return Request { model, ..own };

@@ -21,16 +21,20 @@ pub const EXPOSED: &str = "x-mold-seed-used, x-mold-gpu, x-mold-request-warning,
 pub struct Keys(Vec<[u8; 32]>);
 
 impl Keys {
-    /// Parses a key, a comma list, or `@FILE` with a key on each line.
     pub fn parse(given: &str) -> Result<Self> {
+        Ok(Self(Self::listed(given)?.iter().map(|key| Sha256::digest(key).into()).collect()))
+    }
+
+    /// Returns the one or more keys in a key, a comma list, or `@FILE` with a key on each line.
+    pub fn listed(given: &str) -> Result<Vec<String>> {
         let text = match given.strip_prefix('@') {
             Some(path) => files::read_text(Path::new(path)).map_err(|error| error.and("Check --api-key"))?,
             None => given.replace(',', "\n"),
         };
         let is_key = |line: &&str| !(line.is_empty() || given.starts_with('@') && line.starts_with('#'));
-        let keys = Vec::from_iter(text.lines().map(str::trim).filter(is_key).map(|key| Sha256::digest(key).into()));
+        let keys = Vec::from_iter(text.lines().map(str::trim).filter(is_key).map(str::to_owned));
         let none = || Error::request("--api-key holds no key. Give one, or leave it out");
-        (!keys.is_empty()).then_some(Self(keys)).ok_or_else(none)
+        (!keys.is_empty()).then_some(keys).ok_or_else(none)
     }
 
     pub(super) fn accepts(&self, headers: &HeaderMap) -> bool {

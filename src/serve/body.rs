@@ -11,8 +11,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Server;
 use super::failure::Failure;
-use super::server::MAX_BYTES;
 use crate::json::{self, Pairs};
+use crate::remote::MAX_BODY_BYTES;
 
 /// A whole body may take this many of the client's timeouts.
 const TIMEOUTS: u32 = 10;
@@ -38,7 +38,7 @@ impl FromRequest<Arc<Server>> for Body {
             let message = "the body is over the limit of 64 MiB. Send smaller pictures";
             Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "PAYLOAD_TOO_LARGE", message)
         };
-        if request.body().size_hint().lower() > MAX_BYTES as u64 {
+        if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
             return Err(too_large());
         }
         let too_slow = |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "the body came too slowly");
@@ -48,7 +48,7 @@ impl FromRequest<Arc<Server>> for Body {
         let (mut bytes, mut held) = (Vec::new(), None::<OwnedSemaphorePermit>);
         while let Some(chunk) = timeout_at(deadline(), chunks.next()).await.map_err(too_slow)? {
             let chunk = chunk.map_err(|error| Failure::invalid(format_args!("the body is broken: {error}")))?;
-            if bytes.len() + chunk.len() > MAX_BYTES {
+            if bytes.len() + chunk.len() > MAX_BODY_BYTES {
                 return Err(too_large());
             }
             let more = server.body_bytes.clone().try_acquire_many_owned(chunk.len() as u32);

@@ -18,6 +18,8 @@ pub struct Failure {
     pub code: &'static str,
     /// The message for the client, which is not shown the server's folders.
     pub message: String,
+    /// The same, with flags in place of fields.
+    pub for_command: String,
     pub for_log: String,
     retry_seconds: Option<u64>,
 }
@@ -25,9 +27,9 @@ pub struct Failure {
 impl Failure {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<Message>) -> Self {
         let text = message.into();
-        let [message, for_log] =
-            [Audience::Client, Audience::JobFile].map(|to| text.spell(to).chars().take(MAX_CHARACTERS).collect());
-        Self { status, code, message, for_log, retry_seconds: None }
+        let [message, for_command, for_log] = [Audience::Client, Audience::RemoteCommand, Audience::JobFile]
+            .map(|to| text.spell(to).chars().take(MAX_CHARACTERS).collect());
+        Self { status, code, message, for_command, for_log, retry_seconds: None }
     }
 
     pub fn invalid(message: impl Into<Message>) -> Self {
@@ -53,6 +55,10 @@ impl Failure {
 
     pub fn for_mold(&self) -> Response {
         self.respond(self.status, json!({"error": self.message, "code": self.code}))
+    }
+
+    pub fn for_run(&self) -> Response {
+        self.respond(self.status, json!({"error": self.for_command, "code": self.code}))
     }
 
     pub fn for_openai(&self) -> Response {

@@ -61,7 +61,11 @@ pub async fn handle(
     };
     let failure = response.extensions_mut().remove::<Failure>();
     if let Some(failure) = &failure {
-        response = if path.starts_with("/v1/") { failure.for_openai() } else { failure.for_mold() };
+        response = match &*path {
+            crate::remote::ROUTE => failure.for_run(),
+            _ if path.starts_with("/v1/") => failure.for_openai(),
+            _ => failure.for_mold(),
+        };
     }
 
     let cause = failure.as_ref().map(|failure| format!(": {:?}", failure.for_log)).unwrap_or_default();

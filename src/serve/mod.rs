@@ -16,6 +16,7 @@ mod openai;
 mod rate;
 mod registry;
 mod render;
+mod run;
 mod server;
 mod status;
 mod throttle;
@@ -31,7 +32,7 @@ pub use self::connections::run;
 use self::failure::Failure;
 pub use self::rate::RateLimit;
 pub use self::registry::ModelRegistry;
-pub use self::server::Server;
+pub use self::server::{FlagDigests, Server};
 pub use crate::pool::Pool;
 
 impl Server {
@@ -42,6 +43,7 @@ impl Server {
             .route("/api/status", get(status::status))
             .route("/api/generate", post(mold::generate))
             .route("/api/generate/stream", post(mold::stream))
+            .route(crate::remote::ROUTE, post(run::run))
             .route("/api/models", get(listing::for_mold))
             .route("/api/models/load", post(mold::load))
             .route("/api/models/unload", delete(mold::unload))

@@ -114,7 +114,8 @@ impl EventStream {
                 Event::Progress(progress) => self.describe(progress),
                 Event::Image(image) => {
                     let Parameters { width, height, seed, model, .. } = image.parameters().clone();
-                    let Render { encoding: Encoding { format, .. }, gpu, started, warnings, .. } = &self.render;
+                    let Render { encoding: Encoding { format, .. }, gpu, started, .. } = &self.render;
+                    let warnings = self.render.warnings_for_client();
                     let mut complete = json!({
                         "format": format.name(), "width": width, "height": height, "seed_used": seed, "model": model,
                         "generation_time_ms": started.elapsed().as_millis(), "request_warnings": warnings, "gpu": gpu,

@@ -16,6 +16,9 @@ use crate::{Engine, Error, Kind, Picture, Request, Result};
 /// The limit is above a 50-megapixel phone's photo.
 const MAX_PICTURE_PIXELS: u64 = 64_000_000;
 
+/// The longest file name, with each byte escaped.
+const MAX_NAME_BYTES: usize = 3 * 255;
+
 pub struct ModelRegistry {
     pub engine: Engine,
     defaults: Defaults,
@@ -75,7 +78,17 @@ impl ModelRegistry {
     }
 
     pub(super) fn resolve_with(&self, fields: &Fields, steering: Steering) -> Result<ImageSpec, Failure> {
-        let spec = fields.resolve_with(steering, &self.defaults, self)?;
+        self.with_add_ons(fields.resolve_with(steering, &self.defaults, self)?)
+    }
+
+    /// Resolves a request that takes none of its settings from the server's flags.
+    pub(super) fn resolve_alone(&self, fields: &Fields) -> Result<ImageSpec, Failure> {
+        self.find(fields.model.as_deref())?;
+        self.with_add_ons(fields.resolve(&self.defaults.files_only(), self)?)
+    }
+
+    /// Passes on a request if the ControlNets and the Redux that it needs are installed.
+    fn with_add_ons(&self, spec: ImageSpec) -> Result<ImageSpec, Failure> {
         let missing = self.engine.model_files(&spec.request)?.missing_add_on();
         missing.map_or(Ok(spec), |tag| Err(not_installed(&tag.to_string())))
     }
@@ -163,13 +176,16 @@ impl Resolver for ModelRegistry {
 
     fn picture(&self, field: &str, value: &str) -> Result<Picture> {
         let config = GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
-        let text =
-            value.strip_prefix("data:").and_then(|url| url.split_once(";base64,")).map_or(value, |(_, data)| data);
+        let (media, text) =
+            value.strip_prefix("data:").and_then(|url| url.split_once(";base64,")).unwrap_or(("", value));
+        let name =
+            media.split(';').find_map(|part| part.strip_prefix("name=")).filter(|name| name.len() <= MAX_NAME_BYTES);
+        let name = name.map_or(field.into(), |name| percent_encoding::percent_decode_str(name).decode_utf8_lossy());
         // `base64` wraps its lines.
         let text = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
         let bytes = GeneralPurpose::new(&base64::alphabet::STANDARD, config).decode(text);
         let fix = "Send the picture itself, not a path or a URL";
-        picture(field, &bytes.map_err(|_| Error::request(format_args!("{field} is not base64. {fix}")))?)
+        picture(&name, &bytes.map_err(|_| Error::request(format_args!("{field} is not base64. {fix}")))?)
     }
 }
 

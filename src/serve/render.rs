@@ -11,7 +11,7 @@ use super::failure::Failure;
 use super::throttle::run_blocking;
 use super::{Server, expansion};
 use crate::api::Encoding;
-use crate::base::message::{Audience, Spell};
+use crate::base::message::{Audience, Message, Spell};
 use crate::json::ImageSpec;
 use crate::pool::{Event, Purpose, TaskHandle};
 use crate::{Image, Picture};
@@ -25,7 +25,7 @@ pub struct Render {
     /// The size of the pictures that are decoded again for each image.
     pasted_pixels: u64,
     pub encoding: Encoding,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Message>,
     /// The prompt that the model reads, if it is an expansion.
     pub expanded_prompt: Option<String>,
     pub gpu: Option<usize>,
@@ -48,7 +48,7 @@ impl Render {
         let expanded_prompt = spec.request.original_prompt.as_ref().map(|_| spec.request.prompt.clone());
         let queue = move || {
             let job = server.registry.engine.prepare(&spec.request)?.resolved;
-            let warnings = job.warnings.iter().map(|warning| warning.spell(Audience::Client)).collect();
+            let warnings = job.warnings.clone();
             let (pasted_pixels, _held) = if job.holds_pictures() { (pixels, held) } else { (0, None) };
             let (sender, events) = mpsc::unbounded_channel();
             let _handle = server.pool.submit(job, purpose, move |event| drop(sender.send(event)))?;
@@ -105,11 +105,15 @@ impl Render {
         }
     }
 
+    pub fn warnings_for_client(&self) -> Vec<String> {
+        self.warnings.iter().map(|warning| warning.spell(Audience::Client)).collect()
+    }
+
     /// Returns a header for each warning, in ASCII.
     pub fn warning_headers(&self) -> axum::response::AppendHeaders<Vec<(&'static str, String)>> {
         let plain = |c: char| if matches!(c, ' '..='~') { c.to_string() } else { c.escape_default().to_string() };
         let header = |warning: &String| ("x-mold-request-warning", warning.chars().take(300).map(plain).collect());
-        axum::response::AppendHeaders(self.warnings.iter().take(8).map(header).collect())
+        axum::response::AppendHeaders(self.warnings_for_client().iter().take(8).map(header).collect())
     }
 }
 

@@ -1,5 +1,6 @@
 //! What all requests share.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,17 +9,19 @@ use tokio::sync::Semaphore;
 
 use super::throttle::Throttle;
 use super::{AccessPolicy, ModelRegistry, Pool};
-
-/// The largest body. It easily holds four phone photos in base64.
-pub const MAX_BYTES: usize = 64 << 20;
+use crate::remote::MAX_BODY_BYTES;
 
 /// The most bytes held by requests that are not yet queued, and by those that keep a picture to paste an edit into.
-pub const MAX_BYTES_HELD: usize = 16 * MAX_BYTES;
+pub const MAX_BYTES_HELD: usize = 16 * MAX_BODY_BYTES;
 
 /// The most prompts that are at the endpoint at once, for each device.
 const ASKED_PER_DEVICE: usize = 4;
 
+/// For each flag that only the operator can set, the digests of the values that describe this server.
+pub type FlagDigests = BTreeMap<String, Vec<String>>;
+
 pub struct Server {
+    pub(super) flags: FlagDigests,
     pub(super) registry: ModelRegistry,
     pub(super) pool: Pool,
     pub(super) access: AccessPolicy,
@@ -40,6 +43,7 @@ impl Server {
         let expanding = Semaphore::new(pool.capacity);
         let asking = Arc::new(Semaphore::new(ASKED_PER_DEVICE * pool.statuses().len()));
         Self {
+            flags: FlagDigests::new(),
             registry,
             pool,
             access,
@@ -50,5 +54,9 @@ impl Server {
             expanding,
             asking,
         }
+    }
+
+    pub fn with_flags(self, flags: FlagDigests) -> Self {
+        Self { flags, ..self }
     }
 }

@@ -1,7 +1,6 @@
 //! What someone who comes from mold types, or has set.
 
 use crate::support::Run;
-use crate::support::hub::{Hub, KLEIN, put};
 
 #[test]
 fn molds_other_models_are_refused_and_not_drawn() {
@@ -14,29 +13,12 @@ fn molds_other_models_are_refused_and_not_drawn() {
 #[test]
 fn molds_flags_are_accepted_or_refused_by_name() {
     Run::quick().switch("--local").switch("--no-expand").env("MOLD_PLACE_TEXT_ENCODERS", "gpu:0").render();
-    Run::quick().set("--host", "server").assert_refused(&["mold's --host", "serve"]);
     Run::quick().set("--device-vae", "cpu").assert_refused(&["--device-vae", "--device-text-encoders"]);
 }
 
 #[test]
 fn what_mold_would_do_otherwise_is_warned_of() {
-    Run::quick().env("MOLD_HOST", "server").run().succeeded().assert_warns(&["MOLD_HOST"]);
     Run::quick().after("exec >captured.png").run().succeeded().assert_warns(&["captured.png", "-o -"]);
-
-    let hub = Hub::new();
-    for (folder, is_elsewhere) in [("/srv/models", true), ("~/.mold/models", false)] {
-        let run = hub.pull(KLEIN);
-        put(&run.home().join(".mold/config.toml"), format!("models_dir = {folder:?}"));
-        assert_eq!(run.run().succeeded().stderr.contains("MOLD_MODELS_DIR"), is_elsewhere);
-    }
-}
-
-#[test]
-fn a_prompt_that_molds_config_keeps_out_of_files_stays_out() {
-    let run = Run::quick();
-    put(&run.home().join(".mold/config.toml"), "embed_metadata = false");
-    assert!(run.render().latin1_text.is_empty());
-    assert_eq!(run.env("MOLD_EMBED_METADATA", "1").render().text("mold:prompt"), "a red fox");
 }
 
 #[test]

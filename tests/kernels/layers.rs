@@ -6,7 +6,7 @@ use crate::imports::{self, Imports};
 
 /// From the bottom up. A file belongs to the longest of these that its path starts with, and may import only from that
 /// and from earlier rows.
-const LAYERS: [&[&str]; 18] = [
+const LAYERS: [&[&str]; 19] = [
     &["base"],
     &["tensor"],
     &["tensor/cpu", "tensor/cuda"],
@@ -17,12 +17,13 @@ const LAYERS: [&[&str]; 18] = [
     &["flux/models", "verify"],
     &["api"],
     &["store", "boxes"],
-    &["expand"],
+    &["expand", "config"],
     &["engine/resolve"],
     &["engine/plan"],
     &["engine/execute"],
     &["engine"],
     &["json", "pool"],
+    &["remote"],
     &["batch", "serve"],
     &["cli"],
 ];

@@ -15,7 +15,7 @@ mod model_cache;
 mod model_files;
 mod networks;
 mod parameters;
-mod range;
+pub mod range;
 mod recognise;
 mod request;
 pub mod settings;

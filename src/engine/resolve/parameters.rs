@@ -31,7 +31,7 @@ impl Parameters {
             version: env!("CARGO_PKG_VERSION"),
             prompt: boxes::prompt_of(request, !images.references.is_empty()).into(),
             original_prompt: request.original_prompt.clone(),
-            negative_prompt: is_guided.then(|| request.negative_prompt.clone().unwrap_or_default()),
+            negative_prompt: is_guided.then(|| request.negative().into()),
             model: model_files.source.name(),
             kind: request.kind.or(reads_pictures.then_some(kind)),
             replaced: model_files.replaced.iter().map(|(part, path)| (*part, name(path))).collect(),

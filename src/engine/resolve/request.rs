@@ -48,7 +48,7 @@ impl ResolvedRequest {
         attention: AttentionPath,
     ) -> Result<Self> {
         let settings @ Settings { steps, guidance, batch, is_guided, .. } = Settings::new(request, model_files)?;
-        let negative = is_guided.then(|| request.negative_prompt.as_deref().unwrap_or_default());
+        let negative = is_guided.then(|| request.negative());
         let images = ImageInputs::new(request, model_files)?;
         let prompt = boxes::prompt_of(request, !images.references.is_empty());
         let prompts = Vec::from_iter(negative.into_iter().chain([&*prompt]));

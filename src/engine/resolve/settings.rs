@@ -5,13 +5,14 @@ use std::ops::RangeInclusive;
 use super::image_inputs::ImageInputs;
 use super::range::within;
 use super::{ModelFiles, Source, sigmas};
+use crate::api::Preferences;
 use crate::base::message::{Message, Setting, message};
 use crate::flux::models::{Canvas, Guidance, InputChannels, Profile, Sampling, demo, edit};
 use crate::{Error, Lora, Request, Result, boxes};
 
 pub const STEPS: RangeInclusive<u32> = 1..=Sampling::MAX_STEPS as u32;
 pub const GUIDANCE: RangeInclusive<f32> = 0.0..=100.0;
-const BATCH: RangeInclusive<u32> = 1..=1000;
+pub const BATCH: RangeInclusive<u32> = 1..=1000;
 /// The fewest steps worth a step cache. With fewer, each differs too much from the last to stand in for it.
 const STEPS_WORTH_CACHING: usize = 12;
 
@@ -40,7 +41,7 @@ impl Settings {
         boxes::check(request, model_files.model.kind)?;
         // An edit's boxes take the most room.
         check_prompt("the prompt with its boxes".into(), &boxes::prompt_of(request, true))?;
-        check_prompt(message!("{}", Setting::NEGATIVE_PROMPT), request.negative_prompt.as_deref().unwrap_or_default())?;
+        check_prompt(message!("{}", Setting::NEGATIVE_PROMPT), request.negative())?;
 
         let (model, default) = (model_files.model, recommended_sizes(model_files)[0]);
         let (profile, given) = (model.kind.profile(), [request.width, request.height]);
@@ -48,13 +49,15 @@ impl Settings {
         request.step_cache.map(check_step_cache).transpose()?;
         let usual = u64::from(default[0] * default[1]);
         let followed = ImageInputs::new(request, model_files)?.canvas(given, usual);
-        let size = [0, 1].map(|axis| given[axis].unwrap_or(followed.map_or(default, |canvas| canvas.size)[axis]));
+        let Preferences { width, height, steps, guidance, .. } = request.preferences;
+        let preferred = [width.unwrap_or(default[0]), height.unwrap_or(default[1])];
+        let size = [0, 1].map(|axis| given[axis].unwrap_or(followed.map_or(preferred, |canvas| canvas.size)[axis]));
         check_size(size, profile, followed.is_some())?;
-        let guidance = within(Setting::GUIDANCE, request.guidance.unwrap_or(model.guidance), GUIDANCE)?;
+        let guidance = within(Setting::GUIDANCE, request.guidance.or(guidance).unwrap_or(model.guidance), GUIDANCE)?;
         let listed = Some(sigmas::given_times(request)?.len() as u32).filter(|&count| count > 0);
         Ok(Self {
             canvas: followed.filter(|canvas| canvas.size == size).unwrap_or(Canvas::around(size)),
-            steps: within(Setting::STEPS, request.steps.or(listed).unwrap_or(model.steps), STEPS)?,
+            steps: within(Setting::STEPS, request.steps.or(listed).or(steps).unwrap_or(model.steps), STEPS)?,
             guidance,
             // torch reads only 32 bits of a seed, so a longer one would just be harder to type.
             seed: request.seed.unwrap_or_else(|| fastrand::u32(..).into()),

@@ -9,6 +9,7 @@ use crate::tensor::HostTensor;
 
 /// How a step follows a negative prompt as well as the prompt. Both ways give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Branches {
     /// One forward pass over both, which reads most weights once.

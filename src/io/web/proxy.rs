@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 
 use ureq::Proxy;
-use url::Url;
+use url::{Host, Url};
 
 use crate::{Error, Result};
 
@@ -27,6 +27,16 @@ pub fn choose(url: &Url, lookup: impl Fn(&str) -> Option<String>) -> Result<Opti
     // The value may hold a password, so it is not shown.
     let invalid = |_| Error::request(format_args!("{name} is not an address such as http://proxy:3128. Correct it"));
     Proxy::new(value.trim()).map(Some).map_err(invalid)
+}
+
+/// Returns the proxy for a server that may be on this host, which a proxy cannot reach and would see its key for nothing.
+pub fn unless_loopback(url: &Url) -> Result<Option<Proxy>> {
+    let is_loopback = match url.host() {
+        Some(Host::Ipv4(host)) => host.is_loopback(),
+        Some(Host::Ipv6(host)) => host.is_loopback(),
+        host => host == Some(Host::Domain("localhost")),
+    };
+    if is_loopback { Ok(None) } else { choose(url, |name| std::env::var(name).ok()) }
 }
 
 /// Returns whether an entry of `NO_PROXY` exempts an address.

@@ -208,6 +208,7 @@ fn engine() -> Engine {
 
 fn defaults() -> Defaults {
     Defaults {
+        config: Default::default(),
         request: Request::new("demo", ""),
         steering: Default::default(),
         names_model: false,

@@ -79,6 +79,10 @@ impl Client {
         Self { headers: format!("Host: {address}\r\n"), address }
     }
 
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
     pub fn with_header(&self, name: &str, value: &str) -> Self {
         let others = if name == "Host" { "" } else { &self.headers };
         Self { headers: format!("{others}{name}: {value}\r\n"), ..self.clone() }
