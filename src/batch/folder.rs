@@ -3,6 +3,7 @@
 //! ```text
 //! a-red-fox-3f2a….png               appears whole, by a rename
 //! manifest.jsonl                    written afresh, with the rows of other job files
+//! grid/JOBS.001.jpg                 a contact sheet
 //! .fluxcore/receipts/FILE.json      how FILE was made, or why it was not; written before it
 //! .fluxcore/partial/FILE.RANDOM     being written
 //! .fluxcore/unfinished/DIGEST.json  the files that one job file's last run left undone
@@ -234,7 +235,11 @@ impl Folder {
 
     /// Takes the lock under which processes change names in the folder. Returns `None` if there are no locks.
     pub(super) fn lock(&self) -> Option<File> {
-        File::create(self.join(".fluxcore/lock")).ok().filter(|file| file.lock().is_ok())
+        self.lock_named("lock")
+    }
+
+    pub(super) fn lock_named(&self, name: &str) -> Option<File> {
+        File::create(self.join(".fluxcore").join(name)).ok().filter(|file| file.lock().is_ok())
     }
 
     /// Removes what dead processes left of these files.

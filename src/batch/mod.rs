@@ -2,9 +2,11 @@
 
 mod captions;
 mod folder;
+pub(crate) mod grid;
 mod jobs;
 pub mod manifest;
 mod naming;
+mod pace;
 mod shard;
 mod table;
 mod units;
@@ -16,6 +18,7 @@ use std::thread;
 use self::captions::{Caption, Captions};
 pub use self::folder::Folder;
 pub use self::jobs::Jobs;
+pub use self::pace::Pace;
 pub use self::shard::Shard;
 pub use self::units::{Unit, WorkList};
 use crate::base::lock;

@@ -30,6 +30,8 @@ pub struct Unit {
     /// The prompt, before any expansion.
     pub prompt: Arc<str>,
     pub(super) is_expanded: bool,
+    /// Whether the image's file records its prompt. If not, neither does a contact sheet.
+    pub(super) has_metadata: bool,
     /// The model and its adapters, spelt the same on every host.
     pub(super) weights: Arc<str>,
     pub(super) footprint: Arc<str>,
@@ -118,6 +120,7 @@ impl WorkList {
                 model,
                 prompt,
                 is_expanded,
+                has_metadata: spec.encoding.has_metadata,
                 weights,
                 footprint,
             };

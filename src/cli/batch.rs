@@ -2,15 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use indicatif::ProgressBar;
 
 use super::host_args::BatchArgs;
 use super::{console, process, pull, variables};
 use crate::base::lock;
-use crate::batch::{self, Folder, Jobs, Shard, Unit, WorkList, manifest};
+use crate::batch::{self, Folder, Jobs, Pace, Shard, Unit, WorkList, grid, manifest};
 use crate::pool::Pool;
 use crate::{Error, ErrorKind, Result};
 
@@ -49,11 +48,11 @@ pub fn batch(args: BatchArgs) -> Result<()> {
     let pool = (!left.is_empty()).then(open).transpose()?;
     folder.create()?;
     own.iter().try_for_each(|unit| folder.complete_receipt(unit))?;
-    let tracker = Tracker::new(left.len());
+    let tracker = Tracker::new(left.len(), pool.as_ref().map_or(0, |pool| pool.statuses().len()));
     let ended = |unit: &Unit, outcome| tracker.count(&jobs, unit, outcome);
     let is_terminated = process::defer_termination();
     let rendered =
-        pool.map_or(Ok(()), |pool| batch::render(&jobs, &left, is_terminated, (engine, &pool), &folder, ended));
+        pool.map_or(Ok(()), |pool| batch::render(&jobs, &left, &is_terminated, (engine, &pool), &folder, ended));
     tracker.bar.finish_and_clear();
     let failures = lock(&tracker.failures);
     let done = manifest::write(&folder, &args.jobs, &units, &failures);
@@ -61,8 +60,11 @@ pub fn batch(args: BatchArgs) -> Result<()> {
 
     log::info!("{done} of {} images are in {}, after {:.1} s", units.len(), args.out_dir.display(), process::age());
     console::print(&folder.manifest().display().to_string())?;
+    if args.grid && !is_terminated() {
+        grid::write_for_folder(&folder, &args.jobs, &units, &failures, &is_terminated)?;
+    }
     match failures.len() {
-        0 if tracker.ended.load(Relaxed) < left.len() => {
+        0 if lock(&tracker.pace).ended() < left.len() || args.grid && is_terminated() => {
             Err(Error::new(ErrorKind::Cancelled, "a signal stopped the batch. Run it again to render the rest"))
         }
         0 => Ok(()),
@@ -74,23 +76,28 @@ pub fn batch(args: BatchArgs) -> Result<()> {
 struct Tracker {
     bar: ProgressBar,
     total: usize,
-    ended: AtomicUsize,
+    started: Instant,
+    pace: Mutex<Pace>,
     /// The error of each render that failed, by its file name.
     failures: Mutex<HashMap<String, String>>,
 }
 
 impl Tracker {
-    fn new(total: usize) -> Self {
-        let bar = console::new_bar("{bar:32} {pos} of {len} images, {elapsed}, {eta} left", total as u64, 0);
-        Self { bar, total, ended: 0.into(), failures: Mutex::default() }
+    fn new(total: usize, devices: usize) -> Self {
+        let bar = console::new_bar("{bar:20} {pos} of {len}, {elapsed}{msg}", total as u64, 0);
+        let pace = Mutex::new(Pace::new(total, devices));
+        Self { bar, total, started: Instant::now(), pace, failures: Mutex::default() }
     }
 
     fn count(&self, jobs: &Jobs, unit: &Unit, outcome: Result<(), String>) {
-        let ended = self.ended.fetch_add(1, Relaxed) + 1;
+        // The lock also keeps the lines in order.
+        let mut pace = lock(&self.pace);
+        let (outlook, ended) = (pace.count(self.started.elapsed()), pace.ended());
+        self.bar.set_message(format!(", {outlook}"));
         self.bar.inc(1);
         match outcome {
             // A scheduler's log has no bar.
-            Ok(()) if self.bar.is_hidden() => log::info!("{ended} of {}: {}", self.total, unit.file),
+            Ok(()) if self.bar.is_hidden() => log::info!("{ended} of {}: {} ({outlook})", self.total, unit.file),
             Ok(()) => {}
             Err(error) => {
                 log::warn!("{}: {error}", jobs.place(unit.line));

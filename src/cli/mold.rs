@@ -8,8 +8,7 @@ use crate::{Error, Result};
 const ONE_DEVICE: &str = "Only the text encoders can be placed, with --device-text-encoders";
 
 /// The unsupported flags, each with what to do instead.
-const FLAGS: [(&str, &str); 8] = [
-    ("--preview", "Pipe `-o -` into a viewer"),
+const FLAGS: [(&str, &str); 7] = [
     ("--scheduler", "FLUX has one schedule, so leave it out"),
     ("--skip-verify", "Each download is checked against the hub's own hash, so leave it out"),
     ("--device-transformer", ONE_DEVICE),

@@ -5,18 +5,21 @@ use std::ops::ControlFlow;
 use super::args::OutputArgs;
 use super::console::{self, StageDisplay};
 use super::output::Output;
-use super::{host_args, process, pull};
+use super::view::{self, View};
+use super::view_args::ViewArgs;
+use super::{host_args, pull};
+use crate::io::thumbnail::Thumbnail;
 use crate::tensor::cuda::Gpu;
 use crate::{DeviceChoice, Engine, Job, Options, Request, Result, expand};
 
-pub fn render(request: Request, options: Options, output: OutputArgs) -> Result<()> {
+pub fn render(request: Request, options: Options, output: OutputArgs, view: ViewArgs) -> Result<()> {
     if request.expand {
         expand::check_if_named(&options.expand)?;
     }
 
     let engine = Engine::new(options);
     let (name, missing) = engine.missing(&request)?;
-    let output = Output::new(output, &name, request.batch)?;
+    let mut view = View::new(view, Output::new(output, &name, request.batch)?, request.batch);
     pull::download_for(&engine, &request, &missing)?;
     let job = prepare(&engine, request)?;
     for note in job.resolved.notes.iter().map(String::as_str).chain(job.resolved.hint) {
@@ -27,14 +30,18 @@ pub fn render(request: Request, options: Options, output: OutputArgs) -> Result<
     }
 
     let mut display = StageDisplay::default();
-    let images = job.start(move |progress| {
+    let mut images = job.start(move |progress| {
         display.show(progress);
         ControlFlow::Continue(())
     })?;
+    if let Some(terminal) = view.terminal {
+        images = images
+            .with_previews(move |it| view::show(terminal, &Thumbnail { size: [it.width, it.height], rgb: it.rgb }));
+    }
     for (index, image) in images.enumerate() {
         let image = image?;
-        output.write(index, &image.encode_with(output.encoding)?)?;
-        log::info!("{}, after {:.3} s", image.parameters().summary(), process::age());
+        let (file, parameters) = (image.encode_with(view.output.encoding)?, image.parameters());
+        view.finish(index, &file, parameters.seed, &parameters.summary())?;
     }
     Ok(())
 }

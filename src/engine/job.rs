@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 use super::execute::{Denoiser, Executor, Reporter};
 use super::resolve::ResolvedRequest;
 use crate::base::message::{Audience, Spell};
-use crate::{Error, Image, Progress, Result};
+use crate::{Error, Image, Preview, Progress, Result};
 
 /// A request that has passed every check that needs no device.
 pub struct Job<'a> {
@@ -52,6 +52,16 @@ impl<'a> Job<'a> {
 pub struct Images<'a> {
     pub(crate) denoiser: Denoiser<'a>,
     remaining: Range<u32>,
+}
+
+impl<'a> Images<'a> {
+    /// Has `show` called after each step of each image. That costs a copy of the latent from the device and whatever time
+    /// `show` takes, and does not change the images.
+    #[must_use]
+    pub fn with_previews(mut self, show: impl FnMut(Preview) + 'a) -> Self {
+        self.denoiser.on_preview = Some(Box::new(show));
+        self
+    }
 }
 
 impl Iterator for Images<'_> {

@@ -39,6 +39,8 @@ pub enum RunEvent {
     /// The request waits behind this many others.
     Queued(usize),
     Progress(Progress),
+    /// A PNG, in base64, of what a step expects the image to be.
+    Preview(String),
     Image(RenderedImage),
     Failed {
         error: String,
@@ -51,6 +53,7 @@ pub enum RunEvent {
 pub struct RenderedImage {
     /// The file, in base64.
     pub file: String,
+    pub seed: u64,
     /// The model, the size, the seed and the device, in words.
     pub summary: String,
 }

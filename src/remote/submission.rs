@@ -75,6 +75,11 @@ impl Submission {
             flags,
         })
     }
+
+    /// Asks for a preview after each step.
+    pub fn ask_for_previews(&mut self) {
+        self.fields.insert("preview".into(), true.into());
+    }
 }
 
 /// JSON would write a number that is not finite as null, which asks for the default.

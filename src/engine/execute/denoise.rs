@@ -2,6 +2,7 @@
 
 use super::devices::{DeviceMap, Devices};
 use super::load::{Loaded, Loading, check_finite, non_finite};
+use super::preview::Previewer;
 use super::resident::ResidentGuard;
 use super::{Executor, Reporter};
 use crate::base::RENDER_LOG;
@@ -14,13 +15,15 @@ use crate::flux::nn::vae;
 use crate::graph::{Phase, Program, Segment};
 use crate::tensor::View;
 use crate::tensor::cuda::Dispatcher;
-use crate::{AttentionPath, ConvPath, Image, Parameters, Precision, Progress, Result, Stage};
+use crate::{AttentionPath, ConvPath, Image, Parameters, Precision, Preview, Progress, Result, Stage};
 
 /// A request whose model is loaded. Dropping it hands the weights back to the executor.
 pub struct Denoiser<'a> {
     executor: &'a Executor,
     devices: &'a Devices,
     reporter: Reporter<'a>,
+    /// What receives a preview after each step. Without it, the latent stays on the device until the last.
+    pub on_preview: Option<Box<dyn FnMut(Preview) + 'a>>,
     pub plan: RenderPlan,
     /// The window of steps whose modulation has been computed.
     window: usize,
@@ -46,7 +49,7 @@ impl<'a> Denoiser<'a> {
         }
         guard.keeps_programs =
             executor.options.memory.expects_more() && (devices.map.image.as_gpu().is_some() || plan.keeps_workspaces);
-        Ok(Self { executor, devices, reporter, plan, window: 0, source, guard, request })
+        Ok(Self { executor, devices, reporter, on_preview: None, plan, window: 0, source, guard, request })
     }
 
     pub fn render(&mut self, index: u32) -> Result<Image> {
@@ -76,6 +79,8 @@ impl<'a> Denoiser<'a> {
             for &kept in image.cache.iter().flat_map(|cache| &cache.kept) {
                 program.write(kept, &vec![0; kept.rows * kept.row_bytes()])?;
             }
+            let decoder = &self.request.model.decoder;
+            let mut previews = self.on_preview.as_mut().map(|show| (show, Previewer::new(decoder, sampling, latent)));
             for step in 0..steps {
                 let window = step / sampling.window;
                 if std::mem::replace(&mut self.window, window) != window {
@@ -103,6 +108,9 @@ impl<'a> Denoiser<'a> {
                     check_finite(&program.read_values(image.latent)?, &network)?;
                 }
                 advance(step + 1)?;
+                if let Some((show, previewer)) = &mut previews {
+                    show(previewer.after(step + 1, program.read_values(image.latent)?)?);
+                }
             }
             check_finite(&program.read_values(image.latent)?, "transformer")
         })?;

@@ -203,7 +203,7 @@ impl<'a, 'r> Loading<'a, 'r> {
     }
 }
 
-fn load(device: &dyn Device, plan: &Plan, cache: &mut WeightCache, loaded: &mut Advance) -> Result<()> {
+pub fn load(device: &dyn Device, plan: &Plan, cache: &mut WeightCache, loaded: &mut Advance) -> Result<()> {
     cache.reserve(device, plan, &Vec::from_iter(plan.resident()))?;
     cache.load(device, loaded)
 }

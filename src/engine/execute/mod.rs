@@ -5,6 +5,7 @@ mod devices;
 mod encodings;
 mod executor;
 mod load;
+mod preview;
 mod reporter;
 mod resident;
 
