@@ -67,8 +67,8 @@ pub mod verify;
 
 pub use api::{
     AppliedControl, AppliedLora, AppliedRedux, BoundingBox, Control, DeviceChoice, ExpandOptions, Image, ImageFormat,
-    KernelOptions, Lora, MemoryOptions, Options, Parameters, Preprocess, Progress, Redux, ReferenceSize, Request,
-    Stage,
+    KernelOptions, Lora, MemoryOptions, Options, Parameters, Preprocess, Preview, Progress, Redux, ReferenceSize,
+    Request, Stage,
 };
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::switch::Switch;

@@ -6,6 +6,7 @@ mod image;
 mod options;
 mod parameters;
 mod pictures;
+mod preview;
 mod progress;
 mod request;
 
@@ -16,6 +17,7 @@ pub use image::{Image, ImageFormat};
 pub use options::{DeviceChoice, KernelOptions, MemoryOptions, Options};
 pub use parameters::{AppliedControl, AppliedLora, AppliedRedux, METADATA_FORMAT, Parameters};
 pub use pictures::{Control, Preprocess, Redux, ReferenceSize};
+pub use preview::Preview;
 pub use progress::{Progress, Stage};
 pub(crate) use request::Preferences;
 pub use request::{Lora, Request};

@@ -11,6 +11,7 @@ use super::memory_args::MemoryArgs;
 use super::models_args::{FileArgs, StoreArgs};
 use super::prompt_args::PromptArgs;
 use super::server_args::ServerArgs;
+use super::view_args::ViewArgs;
 use crate::boxes::unescaped;
 use crate::json::Steering;
 use crate::tensor::cuda::GpuSpec;
@@ -165,6 +166,9 @@ pub struct RunArgs {
 
     #[command(flatten)]
     pub output: OutputArgs,
+
+    #[command(flatten)]
+    pub view: ViewArgs,
 
     #[command(flatten)]
     pub prompt: PromptArgs,

@@ -9,6 +9,7 @@ use std::time::Duration;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use super::terminal::live;
 use crate::base::{RENDER_LOG, lock};
 use crate::{Error, Progress, Result, Stage};
 
@@ -46,11 +47,17 @@ pub fn without_waiting<T>(work: impl FnOnce() -> T) -> T {
 
 fn write_line(line: &str) {
     // A closed stderr is no reason to lose a render.
-    BARS.suspend(|| writeln!(io::stderr(), "{line}").ok());
+    without_bars(|| live::write_above(|| writeln!(io::stderr(), "{line}").ok()));
+}
+
+/// Takes the bars off the screen while `write` runs.
+pub fn without_bars<T>(write: impl FnOnce() -> T) -> T {
+    BARS.suspend(write)
 }
 
 /// Takes any bar off the screen for good.
 pub fn clear() {
+    live::close();
     BARS.clear().ok();
     BARS.set_draw_target(indicatif::ProgressDrawTarget::hidden());
 }

@@ -41,6 +41,10 @@ pub struct BatchArgs {
     #[arg(long)]
     pub overwrite: bool,
 
+    /// Also write contact sheets of the images, into grid/ in the folder
+    #[arg(long, help_heading = "Output")]
+    pub grid: bool,
+
     /// Only check the jobs, and say what is left to render
     #[arg(long)]
     pub check: bool,

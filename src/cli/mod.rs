@@ -31,9 +31,12 @@ mod serve;
 mod server_args;
 mod server_flags;
 mod steering_args;
+mod terminal;
 mod tune;
 mod variables;
 mod verify;
+mod view;
+mod view_args;
 
 use std::process::ExitCode;
 

@@ -17,7 +17,7 @@ pub struct Output {
     /// The path of each image, or `None` for stdout.
     paths: Option<Vec<PathBuf>>,
     pub encoding: Encoding,
-    overwrite: bool,
+    pub overwrite: bool,
 }
 
 impl Output {
@@ -58,6 +58,14 @@ impl Output {
         };
         let metadata = !args.no_metadata && super::config::embeds_metadata();
         Ok(Self { paths, encoding: Encoding::new(format, metadata), overwrite: args.overwrite && !is_folder })
+    }
+
+    /// Returns the path of a batch's images, without their numbers or their extension.
+    pub fn batch_stem(&self) -> Option<PathBuf> {
+        let first = self.paths.as_ref().filter(|paths| paths.len() > 1)?.first()?;
+        let folder = first.parent()?;
+        let stem = first.file_stem()?.as_bytes().strip_suffix(b"-0")?;
+        Some(folder.join(std::ffi::OsStr::from_bytes(stem)))
     }
 
     /// Writes the file of the image with this index in the batch, and prints its path.

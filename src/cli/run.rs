@@ -33,12 +33,18 @@ pub fn run(args: RunArgs, matches: &ArgMatches) -> Result<()> {
     args.prompt.or_expanding(config::get().expands()).add_to(&mut request, &mut options);
     (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);
     if let Some(client) = client {
-        return run_remote::render(&client, &request, server_flags::of_run(matches, request.expand), args.output);
+        return run_remote::render(
+            &client,
+            &request,
+            server_flags::of_run(matches, request.expand),
+            args.output,
+            args.view,
+        );
     }
     if is_any_gpu || options.device == DeviceChoice::Auto {
         options.device = run_local::first_of(args.gpus.as_deref(), is_typed("gpus"))?.unwrap_or(options.device);
     }
-    run_local::render(request, options, args.output)
+    run_local::render(request, options, args.output, args.view)
 }
 
 fn read_prompt() -> Result<String> {

@@ -14,7 +14,7 @@ use crate::base::files;
 use crate::{HubOptions, Options, Switch};
 
 /// A flag, and mold's variable for it.
-const MOLD_NAMES: [(&str, &str); 32] = [
+const MOLD_NAMES: [(&str, &str); 33] = [
     ("host", "MOLD_HOST"),
     ("model", "MOLD_DEFAULT_MODEL"),
     ("models-dir", "MOLD_MODELS_DIR"),
@@ -32,6 +32,7 @@ const MOLD_NAMES: [(&str, &str); 32] = [
     ("expand", "MOLD_EXPAND"),
     ("expand-url", "MOLD_EXPAND_BACKEND"),
     ("expand-model", "MOLD_EXPAND_MODEL"),
+    ("preview", "MOLD_PREVIEW"),
     ("port", "MOLD_PORT"),
     ("api-key", "MOLD_API_KEY"),
     ("queue-size", "MOLD_QUEUE_SIZE"),

@@ -16,6 +16,7 @@ mod safetensors;
 mod scales;
 mod shards;
 mod sources;
+pub(crate) mod thumbnail;
 pub(crate) mod web;
 
 pub use checkpoint::{Checkpoint, OTHER_FILE};

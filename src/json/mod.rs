@@ -83,6 +83,8 @@ pub struct Fields {
     pub step_cache: Option<f32>,
     #[serde(deserialize_with = "by_name")]
     pub dev_padding: Option<Padding>,
+    /// Whether a streaming route sends a preview after each step.
+    pub preview: Option<bool>,
     /// In a job file, the image's file name.
     pub name: Option<String>,
 }
@@ -180,6 +182,7 @@ impl Defaults {
 pub(crate) struct ImageSpec {
     pub request: Request,
     pub encoding: Encoding,
+    pub has_previews: bool,
 }
 
 impl Fields {
@@ -293,6 +296,10 @@ impl Fields {
         steering.add_to(&mut request)?;
         let format = self.output_format.as_deref().map(image_format).transpose()?.unwrap_or(defaults.format);
         let has_metadata = self.embed_metadata.unwrap_or(defaults.has_metadata);
-        Ok(ImageSpec { request, encoding: Encoding::new(format, has_metadata) })
+        Ok(ImageSpec {
+            request,
+            encoding: Encoding::new(format, has_metadata),
+            has_previews: self.preview == Some(true),
+        })
     }
 }

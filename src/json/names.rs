@@ -70,6 +70,7 @@ const FIELDS: &[Field] = {
         field("fast", Switch, &[]),
         field("step_cache", Float, &[]),
         field("dev_padding", Text, &[]),
+        field("preview", Switch, &[]),
         field("name", Text, &["output"]),
     ]
 };

@@ -1,5 +1,6 @@
 //! A worker for each device, behind one bounded queue. The server and batches both run on it.
 
+mod previews;
 mod queue;
 mod task;
 mod worker;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use super::previews::PendingPreview;
 use crate::engine::resolve::ResolvedRequest;
 use crate::{Image, Progress, Result};
 
@@ -13,6 +14,7 @@ pub enum Event {
     /// The task has started on this GPU, or on the CPU.
     Started(Option<usize>),
     Progress(Progress),
+    Preview(PendingPreview),
     Image(Box<Image>),
     /// The task has ended. This is the last event, unless the task was cancelled.
     Finished(Result<()>),
@@ -21,6 +23,7 @@ pub enum Event {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Render,
+    RenderWithPreviews,
     /// Only load the weights, onto any device or onto this GPU.
     Load(Option<usize>),
 }

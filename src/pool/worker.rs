@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use sha2::{Digest, Sha256};
 
+use super::previews::Backlog;
 use super::queue::{Queue, WorkerView};
 use super::task::Task;
 use super::{Event, Purpose};
@@ -98,11 +99,15 @@ impl Worker {
         let notify = std::cell::RefCell::new(notify);
         let render = || {
             notify.borrow_mut()(Event::Started(self.gpu));
-            let images = Job::new(&self.executor, job).start(|progress| {
+            let mut images = Job::new(&self.executor, job).start(|progress| {
                 notify.borrow_mut()(Event::Progress(progress));
                 if is_cancelled.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             })?;
-            let mut wanted = images.take(if purpose == Purpose::Render { usize::MAX } else { 0 });
+            if purpose == Purpose::RenderWithPreviews {
+                let (notify, mut backlog) = (&notify, Backlog::default());
+                images = images.with_previews(move |it| notify.borrow_mut()(Event::Preview(backlog.push(it))));
+            }
+            let mut wanted = images.take(if matches!(purpose, Purpose::Load(_)) { 0 } else { usize::MAX });
             wanted.try_for_each(|image| image.map(|image| notify.borrow_mut()(Event::Image(Box::new(image)))))
         };
         // An engine is consistent at every point where it could panic.

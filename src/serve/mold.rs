@@ -112,6 +112,11 @@ impl EventStream {
             let progress = match self.render.next().await?.ok_or_else(|| Failure::internal("no image was made"))? {
                 Event::Queued(position) => json!({"type": "queued", "position": position, "id": self.id}),
                 Event::Progress(progress) => self.describe(progress),
+                Event::Preview(pending) => {
+                    let Some(preview) = pending.take() else { continue };
+                    let image = base64(preview.png().map_err(Failure::of_render)?);
+                    json!({"type": "preview", "image": image, "step": preview.step, "total": preview.steps})
+                }
                 Event::Image(image) => {
                     let Parameters { width, height, seed, model, .. } = image.parameters().clone();
                     let Render { encoding: Encoding { format, .. }, gpu, started, .. } = &self.render;

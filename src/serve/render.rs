@@ -51,6 +51,7 @@ impl Render {
             let warnings = job.warnings.clone();
             let (pasted_pixels, _held) = if job.holds_pictures() { (pixels, held) } else { (0, None) };
             let (sender, events) = mpsc::unbounded_channel();
+            let purpose = if spec.has_previews { Purpose::RenderWithPreviews } else { purpose };
             let _handle = server.pool.submit(job, purpose, move |event| drop(sender.send(event)))?;
             let (encoding, started) = (spec.encoding, Instant::now());
             Ok(Self {

@@ -57,9 +57,13 @@ async fn next(render: &mut Render) -> Result<Option<RunEvent>, Failure> {
         return Ok(Some(match event {
             Event::Queued(position) => RunEvent::Queued(position),
             Event::Progress(progress) => RunEvent::Progress(progress),
+            Event::Preview(pending) => match pending.take() {
+                Some(preview) => RunEvent::Preview(base64(preview.png().map_err(Failure::of_render)?)),
+                None => continue,
+            },
             Event::Image(image) => {
-                let summary = image.parameters().summary();
-                RunEvent::Image(RenderedImage { file: render.encode(image, base64).await?, summary })
+                let (seed, summary) = (image.parameters().seed, image.parameters().summary());
+                RunEvent::Image(RenderedImage { file: render.encode(image, base64).await?, seed, summary })
             }
             Event::Started(_) | Event::Finished(_) => continue,
         }));

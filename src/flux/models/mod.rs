@@ -5,6 +5,7 @@
 pub mod adapter;
 mod canvas;
 pub mod catalogue;
+pub mod colour_map;
 mod conditioning;
 mod controls;
 pub mod demo;

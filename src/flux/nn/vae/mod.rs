@@ -76,6 +76,11 @@ impl Decoder {
         self.latent_scale.cols
     }
 
+    /// Returns the channels of its first feature map.
+    pub fn width(&self) -> usize {
+        self.conv_in.bias.cols
+    }
+
     /// Returns four bytes for each pixel, as [`ConvKind::Pixels`] describes.
     pub fn forward(&self, g: &mut Graph, latent: View, grid: Grid) -> View {
         let mut width = 2 * grid.width;
