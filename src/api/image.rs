@@ -2,43 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::parameters::{A1111_KEY, METADATA_KEY, MOLD_KEY};
+use super::{Encoding, infotext};
 use crate::flux::models::inpaint::MaskedEdit;
-use crate::io::image::{JPEG_QUALITY, jpeg, png};
-use crate::{Parameters, Result};
+use crate::io::image::{self, JpegSegment};
+use crate::{ImageFormat, Parameters, Result};
 
-/// A file format for images.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ImageFormat {
-    /// PNG, which is lossless.
-    Png,
-    /// JPEG, at quality 95.
-    Jpeg,
-}
-
-impl ImageFormat {
-    pub(crate) fn name(self) -> &'static str {
-        if self == Self::Jpeg { "jpeg" } else { "png" }
-    }
-
-    pub(crate) fn extension(self) -> &'static str {
-        if self == Self::Jpeg { "jpg" } else { "png" }
-    }
-}
-
-/// How an image is written to a file.
-#[derive(Clone, Copy)]
-pub(crate) struct Encoding {
-    pub format: ImageFormat,
-    pub jpeg_quality: u8,
-    pub has_metadata: bool,
-}
-
-impl Encoding {
-    pub fn new(format: ImageFormat, has_metadata: bool) -> Self {
-        Self { format, jpeg_quality: JPEG_QUALITY, has_metadata }
-    }
-}
+/// With so much of each prompt, A1111's text fits the one segment that a JPEG has for EXIF.
+const SHORT_PROMPT_CHARS: usize = 6000;
 
 /// An 8-bit RGB image.
 #[derive(Clone)]
@@ -76,15 +47,51 @@ impl Image {
     }
 
     pub(crate) fn encode_with(&self, Encoding { format, jpeg_quality, has_metadata }: Encoding) -> Result<Vec<u8>> {
-        let Parameters { width, height, .. } = self.parameters;
-        let metadata = has_metadata.then_some(&self.parameters);
-        match format {
-            ImageFormat::Png => png(width, height, self.rgb(), &metadata.map_or(vec![], Parameters::png_text)),
-            ImageFormat::Jpeg => {
-                jpeg(width, height, self.rgb(), jpeg_quality, &metadata.map_or(String::new(), Parameters::json))
+        let (Parameters { width, height, .. }, rgb) = (&self.parameters, self.rgb());
+        let (width, height, metadata) = (*width, *height, has_metadata.then_some(&self.parameters));
+        match (format, metadata) {
+            (ImageFormat::Png, _) => image::png(width, height, rgb, &metadata.map_or(vec![], png_text)),
+            (ImageFormat::Jpeg, None) => image::jpeg(width, height, rgb, jpeg_quality, ""),
+            (ImageFormat::Jpeg, Some(parameters)) => {
+                // The JSON comes last, since some readers keep only the last comment.
+                let mut file = image::jpeg(width, height, rgb, jpeg_quality, &parameters.json())?;
+                let molds = format!("{MOLD_KEY} {}", infotext::mold(parameters, format));
+                JpegSegment::Comment.prepend_if_it_fits(&mut file, molds.as_bytes());
+                if !JpegSegment::Exif.prepend_if_it_fits(&mut file, &exif(parameters, usize::MAX)?) {
+                    JpegSegment::Exif.prepend_if_it_fits(&mut file, &exif(parameters, SHORT_PROMPT_CHARS)?);
+                }
+                Ok(file)
+            }
+            (ImageFormat::WebP, None) => image::webp(width, height, rgb, vec![], vec![]),
+            (ImageFormat::WebP, Some(parameters)) => {
+                let xmp = image::xmp(&[
+                    (METADATA_KEY, "urn:fluxcore:", parameters.json()),
+                    (MOLD_KEY, "https://github.com/utensils/mold", infotext::mold(parameters, format)),
+                ]);
+                image::webp(width, height, rgb, exif(parameters, usize::MAX)?, xmp)
             }
         }
     }
+}
+
+/// Returns the chunks of mold and of A1111, so that tools which read their images read ours, and then everything as JSON.
+fn png_text(parameters: &Parameters) -> Vec<(&'static str, String)> {
+    vec![
+        ("mold:prompt", parameters.prompt.clone()),
+        ("mold:model", parameters.model.clone()),
+        ("mold:seed", parameters.seed.to_string()),
+        ("mold:steps", parameters.steps.to_string()),
+        ("mold:guidance", parameters.guidance.to_string()),
+        ("mold:width", parameters.width.to_string()),
+        ("mold:height", parameters.height.to_string()),
+        (MOLD_KEY, infotext::mold(parameters, ImageFormat::Png)),
+        (A1111_KEY, infotext::a1111(parameters, usize::MAX)),
+        (METADATA_KEY, parameters.json()),
+    ]
+}
+
+fn exif(parameters: &Parameters, max_prompt_chars: usize) -> Result<Vec<u8>> {
+    image::exif(&infotext::software(parameters), &infotext::a1111(parameters, max_prompt_chars))
 }
 
 impl std::fmt::Debug for Image {

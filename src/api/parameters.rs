@@ -8,12 +8,20 @@ use crate::{AttentionPath, ConvPath, Kind, Margins, MaskMarks, Padding, Precisio
 
 /// The version of the JSON that images carry. docs/reference/files.md describes it.
 pub const METADATA_FORMAT: u32 = 1;
+/// The version of the rules by which settings become pixels. It rises when the same settings give another picture.
+pub const METADATA_REVISION: u32 = 2;
+
+/// The names under which a file holds our JSON, mold's, and A1111's text.
+pub const METADATA_KEY: &str = "fluxcore:parameters";
+pub const MOLD_KEY: &str = "mold:parameters";
+pub const A1111_KEY: &str = "parameters";
 
 /// All that is needed to render an image again.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Parameters {
     pub(crate) format: u32,
+    pub(crate) revision: u32,
     /// The version of fluxcore.
     pub version: &'static str,
     /// The prompt, whole even if the model read only part.
@@ -38,6 +46,9 @@ pub struct Parameters {
     pub width: u32,
     /// The height in pixels.
     pub height: u32,
+    /// Whether no size was given, and a picture decided it. A masked edit then renders only the region around its mask.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub size_from_picture: bool,
     /// The number of denoising steps.
     pub steps: u32,
     /// The times of the steps, before the shift, if they were given.
@@ -164,19 +175,5 @@ impl Parameters {
 
     pub(super) fn json(&self) -> String {
         serde_json::to_string(self).expect("strings and numbers always serialise")
-    }
-
-    /// Returns mold's text chunks, so that tools which read its images read ours, and then everything as JSON.
-    pub(super) fn png_text(&self) -> Vec<(&'static str, String)> {
-        vec![
-            ("mold:prompt", self.prompt.clone()),
-            ("mold:model", self.model.clone()),
-            ("mold:seed", self.seed.to_string()),
-            ("mold:steps", self.steps.to_string()),
-            ("mold:guidance", self.guidance.to_string()),
-            ("mold:width", self.width.to_string()),
-            ("mold:height", self.height.to_string()),
-            ("fluxcore:parameters", self.json()),
-        ]
     }
 }

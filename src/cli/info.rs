@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::models_args::InfoArgs;
-use super::{config, console};
+use super::{config, console, image_info};
 use crate::engine::resolve::inspect::{self, Inspection, PartReport};
 use crate::engine::resolve::is_pipeline;
 use crate::flux::models::catalogue::Tag;
@@ -30,6 +30,9 @@ struct ModelReport {
 }
 
 pub fn info(args: InfoArgs) -> Result<()> {
+    if let Some(image) = image_info::open(&args.model)? {
+        return image_info::show(&image, args.json);
+    }
     let (request, options) = args.files.resolve(&args.model, "", config::default_options());
     let (engine, tag, path) = (Engine::new(options), Tag::parse(&args.model).ok(), Path::new(&args.model));
     if tag.is_none() && args.model != demo::NAME && path.exists() && !is_pipeline(path) {

@@ -9,15 +9,27 @@ use std::time::SystemTime;
 use tempfile::NamedTempFile;
 
 use super::args::{Format, OutputArgs};
+use super::original::Original;
 use crate::api::Encoding;
 use crate::base::files;
-use crate::{Error, ImageFormat, Result};
+use crate::{Error, ImageFormat, Result, json};
+
+impl From<Format> for ImageFormat {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Png => Self::Png,
+            Format::Jpeg => Self::Jpeg,
+            Format::Webp => Self::WebP,
+        }
+    }
+}
 
 pub struct Output {
     /// The path of each image, or `None` for stdout.
     paths: Option<Vec<PathBuf>>,
     pub encoding: Encoding,
     overwrite: bool,
+    original: Option<Original>,
 }
 
 impl Output {
@@ -27,13 +39,16 @@ impl Output {
         let is_folder = given.as_os_str().is_empty() || given.as_os_str().as_bytes().ends_with(b"/") || given.is_dir();
 
         let extension = given.extension().filter(|_| !is_folder).map(|e| e.to_string_lossy().to_lowercase());
-        let format = match (extension.as_deref(), args.format) {
-            (Some("png"), Some(Format::Jpeg)) | (Some("jpg" | "jpeg"), Some(Format::Png)) => {
+        let named = extension.as_deref().map(json::image_format);
+        let format = match (named, args.format.map(ImageFormat::from)) {
+            (Some(Ok(named)), Some(chosen)) if named != chosen => {
                 return Err(refuse("its extension contradicts --format. Change one of them"));
             }
-            (Some("jpg" | "jpeg"), _) | (_, Some(Format::Jpeg)) => ImageFormat::Jpeg,
-            (Some("png") | None, _) | (_, Some(Format::Png)) => ImageFormat::Png,
-            (Some(_), None) => return Err(refuse("unknown extension. Use .png or .jpg, or choose with --format")),
+            (Some(Ok(format)), _) | (_, Some(format)) => format,
+            (None, None) => ImageFormat::Png,
+            (Some(Err(_)), None) => {
+                return Err(refuse("unknown extension. Use .png, .jpg or .webp, or choose with --format"));
+            }
         };
 
         let paths = if ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].map(Path::new).contains(&&*given) {
@@ -51,17 +66,22 @@ impl Output {
                 check_writable(path, args.overwrite || is_folder)?;
             }
             let captured = fs::read_link("/proc/self/fd/1").unwrap_or_default();
-            if captured.extension().is_some_and(|end| ["png", "jpg", "jpeg"].iter().any(|own| end == *own)) {
+            if captured.extension().is_some_and(|end| json::image_format(&end.to_string_lossy()).is_ok()) {
                 log::warn!("{} gets the image's path, and not the image. Pass -o - for that", captured.display());
             }
             Some(paths)
         };
         let metadata = !args.no_metadata && super::config::embeds_metadata();
-        Ok(Self { paths, encoding: Encoding::new(format, metadata), overwrite: args.overwrite && !is_folder })
+        let (overwrite, original) = (args.overwrite && !is_folder, args.original);
+        Ok(Self { paths, encoding: Encoding::new(format, metadata), overwrite, original })
     }
 
     /// Writes the file of the image with this index in the batch, and prints its path.
     pub fn write(&self, index: usize, bytes: &[u8]) -> Result<()> {
+        if let Some(original) = self.original.as_ref().filter(|_| index == 0) {
+            // An image that has no metadata is not compared, and is still wanted.
+            original.compare(bytes).ok();
+        }
         let fix = "Free some space there, or choose another place with --output";
         let failed = |name: &Path, error| Error::io(format_args!("cannot write {}: {error}", name.display())).and(fix);
         let Some(paths) = &self.paths else {

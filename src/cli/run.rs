@@ -1,23 +1,33 @@
 //! `fluxcore run`: from the command line to a request, and where it is rendered.
 
 use std::io::{self, IsTerminal, Read};
+use std::path::PathBuf;
 
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 
 use super::args::RunArgs;
+use super::replay::Replay;
 use super::{config, model_word, run_local, run_remote, server_flags};
 use crate::base::files;
 use crate::{DeviceChoice, Error, Request, Result};
 
-pub fn run(args: RunArgs, matches: &ArgMatches) -> Result<()> {
+pub fn run(mut args: RunArgs, matches: &ArgMatches) -> Result<()> {
     let is_typed = |flag| matches.value_source(flag) == Some(ValueSource::CommandLine);
     let is_local = args.local && (is_typed("local") || !is_typed("host"));
     let client = (args.server.host.is_some() && !is_local).then(|| args.server.client()).transpose()?;
 
+    let replay = args.from.take().map(|image| {
+        let libraries = libraries(&args);
+        Replay::new(&image, &mut args, matches, libraries, client.is_some())
+    });
+    let replay = replay.transpose()?;
+    let matches = replay.as_ref().map_or(matches, |replay| &replay.matches);
+
     let (model, words) = model_word::split(&args.words, args.model.as_deref())?;
     let (is_picture_piped, needs_prompt) = (args.render.edit.piped() > 0, !args.render.edit.steering.has_redux());
-    let reads_prompt = words.is_empty() && (needs_prompt || !is_picture_piped && !io::stdin().is_terminal());
+    let reads_prompt =
+        words.is_empty() && replay.is_none() && (needs_prompt || !is_picture_piped && !io::stdin().is_terminal());
     if reads_prompt && is_picture_piped {
         return Err(Error::request("a picture is to come from stdin, so the prompt cannot. Give it after the model"));
     }
@@ -29,8 +39,11 @@ pub fn run(args: RunArgs, matches: &ArgMatches) -> Result<()> {
 
     let is_any_gpu = args.render.device.device.is_any_gpu;
     let (mut request, mut options) = args.render.resolve(&model, &prompt)?;
-    config::prefer(&mut request);
-    args.prompt.or_expanding(config::get().expands()).add_to(&mut request, &mut options);
+    args.prompt.or_expanding(replay.is_none() && config::get().expands()).add_to(&mut request, &mut options);
+    match &replay {
+        Some(replay) => args.output.original = Some(replay.complete(&mut request, &options)?),
+        None => config::prefer(&mut request),
+    }
     (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);
     if let Some(client) = client {
         return run_remote::render(&client, &request, server_flags::of_run(matches, request.expand), args.output);
@@ -39,6 +52,11 @@ pub fn run(args: RunArgs, matches: &ArgMatches) -> Result<()> {
         options.device = run_local::first_of(args.gpus.as_deref(), is_typed("gpus"))?.unwrap_or(options.device);
     }
     run_local::render(request, options, args.output)
+}
+
+/// Returns the folders in which `--from` looks for the models and adapters that an image names.
+fn libraries(args: &RunArgs) -> Vec<PathBuf> {
+    vec![args.render.files.store.models_dir.clone().unwrap_or(config::default_options().models_dir)]
 }
 
 fn read_prompt() -> Result<String> {

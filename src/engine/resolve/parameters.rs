@@ -6,7 +6,7 @@ use std::path::Path;
 use super::ModelFiles;
 use super::image_inputs::ImageInputs;
 use super::settings::Settings;
-use crate::api::METADATA_FORMAT;
+use crate::api::{METADATA_FORMAT, METADATA_REVISION};
 use crate::{
     AppliedControl, AppliedLora, AppliedRedux, Control, Kind, MaskMarks, Parameters, Precision, Redux, ReferenceSize,
     Request, boxes,
@@ -26,8 +26,10 @@ impl Parameters {
             AppliedControl { name, preprocess, model, scale, start, end, mode }
         };
         let redux = |redux: &Redux| AppliedRedux { name: name(redux.picture.name()), scale: redux.scale };
+        let has_picture = images.source.is_some() || !images.references.is_empty() || !request.controls.is_empty();
         Self {
             format: METADATA_FORMAT,
+            revision: METADATA_REVISION,
             version: env!("CARGO_PKG_VERSION"),
             prompt: boxes::prompt_of(request, !images.references.is_empty()).into(),
             original_prompt: request.original_prompt.clone(),
@@ -38,6 +40,7 @@ impl Parameters {
             seed,
             width,
             height,
+            size_from_picture: has_picture && request.width.or(request.height).is_none(),
             steps,
             sigmas: request.sigmas.iter().copied().take(steps as usize).collect(),
             shift: request.shift,
