@@ -2,7 +2,9 @@
 
 mod boxes;
 mod expand_options;
+mod format;
 mod image;
+mod infotext;
 mod options;
 mod parameters;
 mod pictures;
@@ -11,9 +13,11 @@ mod request;
 
 pub use boxes::BoundingBox;
 pub use expand_options::ExpandOptions;
-pub(crate) use image::Encoding;
-pub use image::{Image, ImageFormat};
+pub(crate) use format::Encoding;
+pub use format::ImageFormat;
+pub use image::Image;
 pub use options::{DeviceChoice, KernelOptions, MemoryOptions, Options};
+pub(crate) use parameters::{A1111_KEY, METADATA_KEY, METADATA_REVISION, MOLD_KEY};
 pub use parameters::{AppliedControl, AppliedLora, AppliedRedux, METADATA_FORMAT, Parameters};
 pub use pictures::{Control, Preprocess, Redux, ReferenceSize};
 pub use progress::{Progress, Stage};

@@ -1,5 +1,6 @@
 //! What a caller asks for.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -106,6 +107,8 @@ pub struct Request {
     /// The tokens that stand for the prompt where there is no tokenizer, as in a plan, if the model pads only a little.
     pub(crate) filler_tokens: usize,
     pub(crate) preferences: Preferences,
+    /// The file name that each of these parts must have, or `None` if it must be the model's own.
+    pub(crate) expected_parts: BTreeMap<String, Option<String>>,
 }
 
 /// The user's own defaults. They come after the request's settings and the size of its picture, and before the model's.
@@ -175,6 +178,7 @@ impl Request {
             dev_padding: Padding::default(),
             filler_tokens: Self::FILLER_TOKENS,
             preferences: Preferences::default(),
+            expected_parts: BTreeMap::new(),
         }
     }
 

@@ -306,9 +306,15 @@ pub(super) fn unwritable(path: &Path, error: io::Error) -> Error {
 
 /// Returns whether a file starts, and whether it ends, as an image does. An interrupted copy may only start so.
 fn starts_and_ends_as_image(path: &Path, length: u64) -> [bool; 2] {
-    let (mut head, mut tail) = ([0; 4], [0; 8]);
+    let (mut head, mut tail) = ([0; 8], [0; 8]);
     if let Ok(file) = File::open(path) {
         file.read_exact_at(&mut head, 0).and_then(|()| file.read_exact_at(&mut tail, length.saturating_sub(8))).ok();
+    }
+    if path.extension().is_some_and(|extension| extension == "webp") {
+        // A WebP has no end marker, and states the length of what follows its first eight bytes.
+        let [r, i, f, g, size @ ..] = head;
+        let starts = [r, i, f, g] == *b"RIFF";
+        return [starts, starts && u64::from(u32::from_le_bytes(size)) + 8 == length];
     }
     [STARTS.iter().any(|start| head.starts_with(start)), ENDINGS.iter().any(|ending| tail.ends_with(ending))]
 }

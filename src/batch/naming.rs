@@ -92,8 +92,10 @@ pub fn split_extension(name: &str) -> Option<(&str, &str)> {
 
 pub fn stem_of(name: &str) -> Result<&str> {
     let stem = split_extension(name).map_or(name, |(stem, _)| stem);
-    if [".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"].iter().any(|end| stem.to_lowercase().ends_with(end)) {
-        return Err(Error::request(format!("`name` is {name:?}, but that format is not supported. Use .png or .jpg")));
+    if [".gif", ".bmp", ".tif", ".tiff", ".avif"].iter().any(|end| stem.to_lowercase().ends_with(end)) {
+        return Err(Error::request(format!(
+            "`name` is {name:?}, but that format is not supported. Use .png, .jpg or .webp"
+        )));
     }
     let is_odd = |c: char| c.is_control() || c == '/' || c == '\\';
     if stem.is_empty() || stem.len() > 200 || stem.starts_with('.') || stem.contains(is_odd) {

@@ -9,6 +9,7 @@ use super::edit_args::EditArgs;
 use super::kernel_args::{EffortArgs, KernelArgs};
 use super::memory_args::MemoryArgs;
 use super::models_args::{FileArgs, StoreArgs};
+use super::original::Original;
 use super::prompt_args::PromptArgs;
 use super::server_args::ServerArgs;
 use crate::boxes::unescaped;
@@ -147,6 +148,10 @@ pub struct RunArgs {
     /// The model, unless the first word names one [default: flux2-klein]
     #[arg(short, long)]
     pub model: Option<String>,
+
+    /// Repeat the request that this image records; a model, a prompt or other flags change parts of it
+    #[arg(long, value_name = "IMAGE", help_heading = "Image")]
+    pub from: Option<PathBuf>,
 
     /// Render N images, with consecutive seeds and numbered names
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -304,6 +309,10 @@ pub struct OutputArgs {
     /// Leave the prompt and settings out of the file
     #[arg(long)]
     pub no_metadata: bool,
+
+    /// The image that `--from` repeats.
+    #[arg(skip)]
+    pub original: Option<Original>,
 }
 
 #[derive(Args)]
@@ -384,6 +393,7 @@ pub enum Format {
     Png,
     #[value(alias = "jpg")]
     Jpeg,
+    Webp,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

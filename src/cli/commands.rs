@@ -91,7 +91,7 @@ pub enum Command {
     Unload(UnloadArgs),
     /// Show what would be resident and what would stream; it needs no GPU and no download
     Plan(Box<PlanArgs>),
-    /// Say what a model or a checkpoint is, and whether it would load
+    /// Say what a model or a checkpoint is, and whether it would load, or how an image was made
     Info(Box<InfoArgs>),
     /// Download models
     Pull(PullArgs),

@@ -13,7 +13,7 @@ use crate::batch::Shard;
 use crate::json::Defaults;
 use crate::serve::RateLimit;
 use crate::tensor::cuda::Gpu;
-use crate::{DeviceChoice, Engine, Error, ImageFormat, Result, expand, pool};
+use crate::{DeviceChoice, Engine, Error, Result, expand, pool};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -145,7 +145,7 @@ impl HostArgs {
             steering,
             names_model: self.model.is_some() || is_located,
             config: config::get().clone(),
-            format: if self.format == Format::Jpeg { ImageFormat::Jpeg } else { ImageFormat::Png },
+            format: self.format.into(),
             has_metadata: !self.no_metadata && config::embeds_metadata(),
         };
         Ok(Host { engine: Engine::new(options), defaults, gpus: ordinals(self.gpus.as_deref())?, is_any_gpu })

@@ -12,7 +12,7 @@ use crate::{Error, Kind, Options, Request, Result};
 
 #[derive(Args)]
 pub struct InfoArgs {
-    /// A tag, demo, a diffusers folder, or any GGUF or safetensors file
+    /// A tag, demo, a diffusers folder, any GGUF or safetensors file, or an image
     pub model: String,
 
     /// Print JSON instead of a table

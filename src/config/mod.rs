@@ -45,6 +45,18 @@ impl MoldConfig {
         self.0.models_dir.as_deref().filter(|folder| *folder != MOLDS_MODELS_DIR).map(file::path)
     }
 
+    /// Returns every file that it names for any model.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.0.models.values().flat_map(|entry| {
+            let ModelEntry {
+                vae, t5_encoder, clip_encoder, t5_tokenizer, clip_tokenizer, text_tokenizer, lora, ..
+            } = entry;
+            let parts = [vae, t5_encoder, clip_encoder, t5_tokenizer, clip_tokenizer, text_tokenizer, lora];
+            let parts = parts.into_iter().flatten().chain(entry.text_encoder_files.first());
+            parts.map(|path| file::path(path)).chain(entry.transformer())
+        })
+    }
+
     pub fn embeds_metadata(&self) -> bool {
         self.0.embed_metadata != Some(false)
     }

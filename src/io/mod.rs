@@ -9,6 +9,8 @@ mod header;
 pub mod hub;
 pub mod image;
 mod low_bit;
+#[cfg(feature = "cli")]
+pub(crate) mod metadata;
 pub mod picture;
 mod ram;
 pub mod reader;

@@ -49,7 +49,8 @@ pub fn image_format(name: &str) -> Result<ImageFormat> {
     match &*name.to_ascii_lowercase() {
         "png" => Ok(ImageFormat::Png),
         "jpeg" | "jpg" => Ok(ImageFormat::Jpeg),
-        _ => Err(Error::request(format_args!("the format {name:?} is not supported. Use png or jpeg"))),
+        "webp" => Ok(ImageFormat::WebP),
+        _ => Err(Error::request(format_args!("the format {name:?} is not supported. Use png, jpeg or webp"))),
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Submission {
     pub images: Vec<String>,
     pub original_prompt: Option<String>,
     pub preferences: Preferences,
+    #[serde(default)]
+    pub expected_parts: BTreeMap<String, Option<String>>,
     /// The digest of each file that the request names and the client has, by its flag. The server's must be the same.
     pub files: BTreeMap<String, String>,
     /// The digest of the value of each flag that only the server's operator can set. The server's must be the same.

@@ -71,6 +71,7 @@ impl Submission {
             images: request.images.iter().map(data_url).collect(),
             original_prompt: request.original_prompt.clone(),
             preferences: request.preferences.clone(),
+            expected_parts: request.expected_parts.clone(),
             files: file_digests(request)?,
             flags,
         })

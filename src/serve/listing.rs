@@ -145,7 +145,7 @@ fn capabilities(ServedModel { model, add_on, .. }: &ServedModel, has_loras: bool
         "reference_images": references,
         "supports_lora": has_loras,
         "lora": {"mode": mode(has_loras), "max_count": if has_loras { Lora::MAX_COUNT } else { 0 }},
-        "output": {"default_format": "png", "formats": ["png", "jpeg"], "audio_requires_mp4": false},
+        "output": {"default_format": "png", "formats": ["png", "jpeg", "webp"], "audio_requires_mp4": false},
         "supports_controlnet": profile.add_ons,
         "controlnet": {"mode": mode(profile.add_ons), "max_count": if profile.add_ons { Control::MAX_COUNT } else { 0 }},
         // mold's own client needs these too.

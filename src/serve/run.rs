@@ -68,7 +68,8 @@ async fn next(render: &mut Render) -> Result<Option<RunEvent>, Failure> {
 }
 
 fn read(server: &Server, body: &Body) -> Result<ImageSpec, Failure> {
-    let Submission { fields, images, original_prompt, preferences, files, flags } = json::typed(body.pairs()?)?;
+    let Submission { fields, images, original_prompt, preferences, expected_parts, files, flags } =
+        json::typed(body.pairs()?)?;
     let is_shared = |flag, digest| server.flags.get(flag).is_some_and(|own| own.contains(digest));
     if let Some((flag, _)) = flags.iter().find(|&(flag, digest)| !is_shared(flag, digest)) {
         let fix = "Leave out the flag and its variable, or render here with --local";
@@ -87,6 +88,7 @@ fn read(server: &Server, body: &Body) -> Result<ImageSpec, Failure> {
     let request = &mut spec.request;
     request.images = images.iter().map(|image| server.registry.picture("--image", image)).collect::<Result<_, _>>()?;
     (request.original_prompt, request.preferences) = (original_prompt, preferences);
+    request.expected_parts = expected_parts;
     check_files(&files, &file_digests(request)?)?;
     Ok(spec)
 }

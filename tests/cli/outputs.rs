@@ -154,7 +154,7 @@ fn the_extension_picks_the_format() {
 
 #[test]
 fn an_extension_of_another_format_is_refused() {
-    Run::long().set("--output", "out.webp").assert_refused(&["webp", "png"]);
+    Run::long().set("--output", "out.gif").assert_refused(&["gif", "png"]);
     Run::long().set("--output", "out.png").set("--format", "jpeg").assert_refused(&["out.png", "--format"]);
 }
 

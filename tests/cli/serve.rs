@@ -75,7 +75,7 @@ fn a_bad_request_is_refused_with_molds_code_and_harms_no_other() {
         (json!({"prompt": " "}), "empty"),
         (json!({"prompt": null}), "no `prompt`"),
         (json!({"batch_size": 2}), "batch_size"),
-        (json!({"output_format": "gif"}), "png or jpeg"),
+        (json!({"output_format": "gif"}), "png, jpeg or webp"),
         (json!({"precision": "fp2"}), "exact, int8, fp8, fp4, int4"),
         (json!({"precision": "fp4"}), "calibrated"),
         (json!({"source_image": "/etc/passwd"}), "source_image"),

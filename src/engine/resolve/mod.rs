@@ -7,6 +7,7 @@ mod add_ons;
 mod calibration;
 mod conditions;
 mod controls;
+mod expected_parts;
 mod image_inputs;
 pub mod inspect;
 mod location;

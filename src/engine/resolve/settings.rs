@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::image_inputs::ImageInputs;
 use super::range::within;
-use super::{ModelFiles, Source, sigmas};
+use super::{ModelFiles, Source, expected_parts, sigmas};
 use crate::api::Preferences;
 use crate::base::message::{Message, Setting, message};
 use crate::flux::models::{Canvas, Guidance, InputChannels, Profile, Sampling, demo, edit};
@@ -46,6 +46,7 @@ impl Settings {
         let (model, default) = (model_files.model, recommended_sizes(model_files)[0]);
         let (profile, given) = (model.kind.profile(), [request.width, request.height]);
         check_loras(&request.loras)?;
+        expected_parts::check(request, model_files)?;
         request.step_cache.map(check_step_cache).transpose()?;
         let usual = u64::from(default[0] * default[1]);
         let followed = ImageInputs::new(request, model_files)?.canvas(given, usual);

@@ -86,6 +86,11 @@ impl Adapter {
             && self.layers.iter().any(|layer| is_one_of(layer, &["vector_in", "time_text_embed"]))
     }
 
+    /// Returns whether it has whole query or key norms, which take the place of the model's.
+    pub fn replaces_norms(&self) -> bool {
+        self.layers.iter().any(|layer| layer.change.whole_gain.is_some())
+    }
+
     pub fn add_to(&self, sources: &mut Sources) {
         sources.add_checkpoint(&self.file);
         self.config.iter().for_each(|path| sources.add_text(path));

@@ -17,6 +17,7 @@ use moxcms::{ColorProfile, DataColorSpace};
 
 use self::colour::Conversion;
 pub(crate) use self::edges::canny;
+pub(crate) use self::headers::is_lossy;
 pub use self::margins::Margins;
 pub use self::mask::MaskMarks;
 pub(crate) use self::mask::{MARKED, Mask};
