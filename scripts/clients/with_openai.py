@@ -42,9 +42,13 @@ def main() -> None:
     assert background(repainted, 125) == "blue" and repainted.tobytes() != drawn[0].tobytes()
     assert [picture.size for picture in pictures(client.images.edit(image=[source] * 2, prompt=prompt))] == [(128, 128)]
 
+    unseeded = {"seed": -1, "steps": 1}
+    wide = client.images.generate(model="dall-e-3", prompt=prompt, size="1792x1024", style="vivid", extra_body=unseeded)
+    assert [picture.size for picture in pictures(wide)] == [(1792, 1024)]
+
     refusals = [
         (client.with_options(api_key="wrong"), "demo", prompt, openai.AuthenticationError),
-        (client, "dall-e-3", prompt, openai.NotFoundError),
+        (client, "imagen-3", prompt, openai.NotFoundError),
         (client, "demo", "", openai.BadRequestError),
     ]
     for asker, model, text, expected in refusals:

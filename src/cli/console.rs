@@ -4,10 +4,12 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{LazyLock, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use clap::{ArgMatches, ValueEnum};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use log::{Level, LevelFilter, Log, Metadata, Record};
+use log::{Level, LevelFilter, Log, Metadata, Record, kv};
+use serde_json::{Value, json};
 
 use crate::base::{RENDER_LOG, lock};
 use crate::{Error, Progress, Result, Stage};
@@ -16,7 +18,13 @@ static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 pub const SIMULATED: &str = "THIS GPU IS SIMULATED: the times say nothing about a real card";
 
-struct Console;
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+struct Console(LogFormat);
 
 static HIDES_EACH_RENDER: AtomicBool = AtomicBool::new(false);
 
@@ -25,9 +33,12 @@ pub fn hide_each_render() {
     HIDES_EACH_RENDER.store(true, Ordering::Relaxed);
 }
 
-pub fn install(quiet: bool) {
-    if log::set_logger(&Console).is_ok() {
-        log::set_max_level(if quiet { LevelFilter::Warn } else { LevelFilter::Info });
+/// Starts the log before anything is read, so that even the first warning has the form that was asked for.
+pub fn install(matches: &ArgMatches) {
+    let format = matches.subcommand_matches("serve").and_then(|serve| serve.get_one("log_format"));
+    let console = if format == Some(&LogFormat::Json) { &Console(LogFormat::Json) } else { &Console(LogFormat::Text) };
+    if log::set_logger(console).is_ok() {
+        log::set_max_level(if matches.get_flag("quiet") { LevelFilter::Warn } else { LevelFilter::Info });
     }
 }
 
@@ -92,12 +103,7 @@ impl Log for Console {
         if !self.enabled(record.metadata()) {
             return;
         }
-        let label = match record.level() {
-            Level::Error => "error: ",
-            Level::Warn => "warning: ",
-            _ => "",
-        };
-        let line = escaped(&format!("{label}{}", record.args()));
+        let line = if self.0 == LogFormat::Json { json_line(record) } else { text_line(record) };
         match &*lock(&BACKLOG) {
             Some(backlog) => drop(backlog.try_send(line)),
             None => write_line(&line),
@@ -105,6 +111,38 @@ impl Log for Console {
     }
 
     fn flush(&self) {}
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
+}
+
+/// A record that has pairs is a request's, and starts with the time. Its sentence already says what the pairs do.
+fn text_line(record: &Record) -> String {
+    let label = match record.level() {
+        Level::Error => "error: ".into(),
+        Level::Warn => "warning: ".into(),
+        _ if record.key_values().count() > 0 => now() + " ",
+        _ => String::new(),
+    };
+    escaped(&format!("{label}{}", record.args()))
+}
+
+fn json_line(record: &Record) -> String {
+    struct Object(Value);
+
+    impl<'a> kv::VisitSource<'a> for Object {
+        fn visit_pair(&mut self, key: kv::Key<'a>, value: kv::Value<'a>) -> Result<(), kv::Error> {
+            let number = value.to_u64().map(Value::from).or(value.to_f64().map(Value::from));
+            self.0[key.as_str()] = number.unwrap_or_else(|| escaped(&value.to_string()).into());
+            Ok(())
+        }
+    }
+
+    let (level, message) = (record.level().as_str().to_lowercase(), escaped(&record.args().to_string()));
+    let mut object = Object(json!({"time": now(), "level": level, "message": message}));
+    record.key_values().visit(&mut object).ok();
+    object.0.to_string()
 }
 
 /// Shows a bar while a stage runs, and leaves its time behind.

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::args::{Format, RenderArgs};
+use super::console::LogFormat;
 use super::prompt_args::PromptArgs;
 use super::{config, console};
 use crate::batch::Shard;
@@ -83,6 +84,14 @@ pub struct ServeArgs {
     /// A web page that may call the server, as in https://example.com, or * [default: none]
     #[arg(long, value_name = "ORIGIN")]
     pub cors_origin: Option<String>,
+
+    /// Load the default model onto every device at the start; /health answers 503 until that is done
+    #[arg(long)]
+    pub preload: bool,
+
+    /// The form of the lines on stderr
+    #[arg(long, value_name = "FORMAT", ignore_case = true, default_value = "text")]
+    pub log_format: LogFormat,
 
     #[command(flatten)]
     pub host: HostArgs,

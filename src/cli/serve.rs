@@ -21,6 +21,11 @@ pub fn serve(args: ServeArgs, matches: &clap::ArgMatches) -> Result<()> {
     let devices = host.devices()?;
     let registry = ModelRegistry::new(host.engine, host.defaults, args.lora_dir.as_deref())?;
 
+    if let (true, (name, false, _)) = (args.preload, registry.default_model()) {
+        let cause = format!("--preload: the default model, {name}, is not installed");
+        return Err(Error::request(cause).and(format_args!("Run `fluxcore pull {name}`, or name another with --model")));
+    }
+
     // The port is bound before the devices, which may take minutes to open.
     let failed = |error| Error::io(format_args!("cannot listen on {address}: {error}. Change --port or --bind"));
     let listener = TcpListener::bind(address).map_err(failed)?;
@@ -30,7 +35,8 @@ pub fn serve(args: ServeArgs, matches: &clap::ArgMatches) -> Result<()> {
         log::info!("{}{}", status.gpu.map(|ordinal| format!("GPU {ordinal}: ")).unwrap_or_default(), status.name);
     }
     let flags = server_flags::of_server(matches, &Vec::from_iter(pool.statuses().iter().map(|status| status.gpu)));
-    let server = Server::new(registry, pool, access, Duration::from_secs(args.client_timeout)).with_flags(flags);
+    let server = Server::new(registry, pool, access, Duration::from_secs(args.client_timeout));
+    let server = server.with_flags(flags).with_preload(args.preload);
     let ready = || console::print(&format!("listening on http://{address}"));
     console::without_waiting(|| serve::run(server, listener, process::hears_hang_up(), ready))
 }

@@ -18,7 +18,7 @@ pub enum FieldType {
 pub struct Field {
     pub name: &'static str,
     pub kind: FieldType,
-    aliases: &'static [&'static str],
+    pub aliases: &'static [&'static str],
 }
 
 const fn field(name: &'static str, kind: FieldType, aliases: &'static [&'static str]) -> Field {
@@ -75,6 +75,10 @@ const FIELDS: &[Field] = {
 };
 
 impl Field {
+    pub fn all() -> &'static [Self] {
+        FIELDS
+    }
+
     pub fn named(name: &str) -> Option<&'static Self> {
         FIELDS.iter().find(|field| field.spellings().any(|known| known == name))
     }

@@ -10,12 +10,20 @@ use crate::{Image, Progress, Result};
 pub enum Event {
     /// The task was queued behind this many others.
     Queued(usize),
-    /// The task has started on this GPU, or on the CPU.
-    Started(Option<usize>),
+    Started(Start),
     Progress(Progress),
     Image(Box<Image>),
     /// The task has ended. This is the last event, unless the task was cancelled.
     Finished(Result<()>),
+}
+
+/// Where a task has started.
+#[derive(Clone, Copy)]
+pub struct Start {
+    /// The GPU's ordinal, or `None` for the CPU.
+    pub gpu: Option<usize>,
+    /// Whether the device's last task had the same weights.
+    pub holds_model: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]

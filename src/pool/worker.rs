@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use sha2::{Digest, Sha256};
 
 use super::queue::{Queue, WorkerView};
-use super::task::Task;
+use super::task::{Start, Task};
 use super::{Event, Purpose};
 use crate::base::lock;
 use crate::engine::execute::Executor;
@@ -94,10 +94,14 @@ impl Worker {
     }
 
     /// Runs a task. Returns its outcome, and the callback that is to receive it.
-    fn run(&self, Task { job, purpose, is_cancelled, notify }: Task) -> (Result<()>, Box<dyn FnMut(Event) + Send>) {
+    fn run(
+        &self,
+        Task { job, purpose, is_cancelled, notify }: Task,
+        start: Start,
+    ) -> (Result<()>, Box<dyn FnMut(Event) + Send>) {
         let notify = std::cell::RefCell::new(notify);
         let render = || {
-            notify.borrow_mut()(Event::Started(self.gpu));
+            notify.borrow_mut()(Event::Started(start));
             let images = Job::new(&self.executor, job).start(|progress| {
                 notify.borrow_mut()(Event::Progress(progress));
                 if is_cancelled.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
@@ -118,7 +122,7 @@ impl Worker {
 }
 
 enum Action {
-    Run(Box<Task>),
+    Run(Box<Task>, Start),
     Unload,
     Probe,
 }
@@ -131,7 +135,7 @@ pub fn serve(shared: &Shared, index: usize) {
         if unloads {
             worker.executor.unload();
         }
-        let ended = if let Action::Run(task) = action { Some(worker.run(*task)) } else { None };
+        let ended = if let Action::Run(task, start) = action { Some(worker.run(*task, start)) } else { None };
         let probed = worker.probe();
 
         let mut state = lock(&shared.state);
@@ -181,7 +185,8 @@ fn next_action(shared: &Shared, index: usize) -> Option<Action> {
         }));
         if let Some(entry) = state.queue.take(index, &views) {
             let (status, parameters) = (&mut state.statuses[index], &entry.task.job.parameters);
-            if status.weights.as_ref() != Some(&entry.weights) {
+            let start = Start { gpu: status.gpu, holds_model: status.weights.as_ref() == Some(&entry.weights) };
+            if !start.holds_model {
                 let place = status.gpu.map_or("the CPU".into(), |ordinal| format!("GPU {ordinal}"));
                 log::info!("loading {} on {place}", parameters.model);
             }
@@ -193,7 +198,7 @@ fn next_action(shared: &Shared, index: usize) -> Option<Action> {
             status.activity = Some(Activity { model, prompt_sha256, started: Instant::now(), started_unix_ms });
             // What was left to this worker is now open to the others.
             shared.changed.notify_all();
-            return Some(Action::Run(Box::new(entry.task)));
+            return Some(Action::Run(Box::new(entry.task), start));
         }
         if state.is_closing && state.queue.len() == 0 {
             return None;

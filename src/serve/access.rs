@@ -15,6 +15,9 @@ use super::rate::Limiter;
 use crate::base::files;
 use crate::{Error, Result};
 
+/// The one path that needs no key.
+pub const OPEN_PATH: &str = "/health";
+
 pub const EXPOSED: &str = "x-mold-seed-used, x-mold-gpu, x-mold-request-warning, x-request-id, retry-after";
 
 /// The digests of the API keys. Digests are compared, so that the time taken tells nothing of a key.
@@ -69,7 +72,7 @@ impl AccessPolicy {
         let headers = request.headers();
         let forbidden = |message| Err(Failure::new(StatusCode::FORBIDDEN, "FORBIDDEN", message));
         match &self.keys {
-            _ if request.uri().path() == "/health" => return Ok(()),
+            _ if request.uri().path() == OPEN_PATH => return Ok(()),
             Some(keys) if !keys.accepts(headers) => {
                 let message = "the API key is missing or wrong. Send it as X-Api-Key, or as a bearer token";
                 return Err(Failure::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", message));

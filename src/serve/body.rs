@@ -11,6 +11,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Server;
 use super::failure::Failure;
+use super::record::Record;
 use crate::json::{self, Pairs};
 use crate::remote::MAX_BODY_BYTES;
 
@@ -21,6 +22,7 @@ pub struct Body {
     pub bytes: Bytes,
     /// The body's share of [`MAX_BYTES_HELD`](super::server::MAX_BYTES_HELD).
     pub held: Option<OwnedSemaphorePermit>,
+    pub record: Arc<Record>,
 }
 
 impl Body {
@@ -34,6 +36,8 @@ impl FromRequest<Arc<Server>> for Body {
     type Rejection = Failure;
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, Failure> {
+        let record =
+            request.extensions().get().cloned().ok_or_else(|| Failure::internal("the request has no record"))?;
         let too_large = || {
             let message = "the body is over the limit of 64 MiB. Send smaller pictures";
             Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "PAYLOAD_TOO_LARGE", message)
@@ -59,6 +63,6 @@ impl FromRequest<Arc<Server>> for Body {
             }
             bytes.extend_from_slice(&chunk);
         }
-        Ok(Self { bytes: bytes.into(), held })
+        Ok(Self { bytes: bytes.into(), held, record })
     }
 }

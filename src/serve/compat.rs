@@ -2,8 +2,15 @@
 
 use serde_json::Value;
 
+use super::ModelRegistry;
 use super::failure::Failure;
 use crate::json::{Fields, Pairs};
+
+/// The most images that one request may ask for.
+pub const MAX_IMAGES: u32 = 10;
+
+/// How the names of OpenAI's image models start.
+const OPENAI_MODELS: [&str; 3] = ["dall-e-", "gpt-image-", "chatgpt-image-"];
 
 /// The fields that are ignored, since they cannot change a FLUX picture.
 #[rustfmt::skip]
@@ -39,6 +46,21 @@ const UNSUPPORTED: &[(&[&str], &str)] = &[
     ),
 ];
 
+pub fn is_refused(field: &str) -> bool {
+    UNSUPPORTED.iter().any(|(names, _)| names.contains(&field))
+}
+
+pub fn image_count(field: &str, count: u32) -> Result<u32, Failure> {
+    let refusal = || Failure::invalid(format_args!("{field} {count} is out of range. Use 1 to {MAX_IMAGES}"));
+    (1..=MAX_IMAGES).contains(&count).then_some(count).ok_or_else(refusal)
+}
+
+/// Takes an empty name, or that of one of OpenAI's models, to mean the default model. Many clients offer no other.
+pub fn read_model_name(registry: &ModelRegistry, fields: &mut Fields) {
+    let is_openais = |name: &str| OPENAI_MODELS.iter().any(|start| name.starts_with(start));
+    fields.model.take_if(|name| name.is_empty() || is_openais(name) && registry.find(Some(name)).is_err());
+}
+
 pub fn fields(pairs: Pairs) -> Result<Fields, Failure> {
     let mut ours = Pairs::new();
     for (name, value) in pairs.into_iter().filter(|(name, _)| !IGNORED.contains(&&**name)) {
@@ -46,6 +68,8 @@ pub fn fields(pairs: Pairs) -> Result<Fields, Failure> {
         match UNSUPPORTED.iter().find(|(names, _)| names.contains(&&*name)) {
             Some(_) if is_unset => {}
             Some((_, instead)) => return Err(Failure::invalid(format_args!("{name} is not supported. {instead}"))),
+            // A missing seed would be the server's `--seed`, if it has one.
+            None if name == "seed" && value.as_f64() == Some(-1.0) => ours.push((name, fastrand::u32(..).into())),
             None => ours.push((name, value)),
         }
     }

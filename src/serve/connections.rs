@@ -18,6 +18,7 @@ use tokio::sync::Semaphore;
 use tokio_io_timeout::TimeoutStream;
 
 use super::Server;
+use super::preload::preload;
 use crate::{Error, Result};
 
 /// The connections allowed beyond one for each request that can be queued. More wait in the kernel's backlog.
@@ -27,7 +28,8 @@ const MAX_HEADER_BYTES: usize = 64 << 10;
 const LINGER: Duration = Duration::from_secs(10);
 const LOSS_POLL: Duration = Duration::from_millis(250);
 
-/// Serves until a signal, or fails once a GPU is lost. It calls `ready` as soon as requests and signals are handled.
+/// Serves until a signal, or fails once a GPU is lost or the model cannot be preloaded. It calls `ready` as soon as
+/// requests and signals are handled.
 pub fn run(
     server: Server,
     listener: std::net::TcpListener,
@@ -51,18 +53,20 @@ pub fn run(
             }
         };
         ready()?;
+        let mut outcome = Ok(());
         tokio::select! {
             () = accept(&server, listener, &connections) => {}
             _ = terminate.recv() => {}
             Some(_) = async { hang_up.as_mut()?.recv().await } => {}
             () = loss => {}
+            Err(error) = preload(&server) => outcome = Err(error),
         }
         log::info!("stopping, after the requests in progress");
         tokio::select! {
             () = connections.shutdown() => {}
             _ = terminate.recv() => log::warn!("stopping now: the requests in progress are dropped"),
         }
-        lost().map_or(Ok(()), Err)
+        lost().map_or(outcome, Err)
     })
 }
 

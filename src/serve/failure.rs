@@ -3,7 +3,8 @@
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::base::message::{Audience, Message, Spell, message};
 use crate::pool::SubmitError;
@@ -14,14 +15,34 @@ const MAX_CHARACTERS: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub struct Failure {
-    status: StatusCode,
+    pub status: StatusCode,
     pub code: &'static str,
     /// The message for the client, which is not shown the server's folders.
     pub message: String,
     /// The same, with flags in place of fields.
     pub for_command: String,
+    /// The message for the operator, with whole paths. It may quote the prompt.
     pub for_log: String,
     retry_seconds: Option<u64>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct MoldError {
+    error: String,
+    code: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct OpenAiError {
+    error: OpenAiErrorDetail,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct OpenAiErrorDetail {
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: String,
 }
 
 impl Failure {
@@ -34,6 +55,15 @@ impl Failure {
 
     pub fn invalid(message: impl Into<Message>) -> Self {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, "VALIDATION_ERROR", message)
+    }
+
+    pub fn absent(message: impl Into<Message>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "NOT_FOUND", message)
+    }
+
+    /// OpenAI's clients would try again after a 409.
+    pub fn cancelled() -> Self {
+        Self::new(StatusCode::GONE, "CANCELLED", "the job was cancelled through /api/queue")
     }
 
     pub fn internal(message: impl Into<Message>) -> Self {
@@ -53,12 +83,25 @@ impl Failure {
         if error.kind() == ErrorKind::OutOfMemory { error.into() } else { Self::internal(message!("{}", error)) }
     }
 
+    /// Returns as much of the cause as is sure to hold nothing of a prompt.
+    pub fn cause_for_log(&self) -> Option<&str> {
+        match self.code {
+            // A refusal may quote any part of the request, and a prompt may have been sent in any field.
+            "VALIDATION_ERROR" | "UNKNOWN_MODEL" => None,
+            // What the endpoint said comes in quotes, and may repeat what it was asked.
+            "EXPANSION_FAILED" | "EXPANSION_TIMEOUT" => {
+                Some(self.for_log.split('"').next()?.trim_end_matches([':', ' ']))
+            }
+            _ => Some(&self.for_log),
+        }
+    }
+
     pub fn for_mold(&self) -> Response {
-        self.respond(self.status, json!({"error": self.message, "code": self.code}))
+        self.respond(self.status, MoldError { error: self.message.clone(), code: self.code })
     }
 
     pub fn for_run(&self) -> Response {
-        self.respond(self.status, json!({"error": self.for_command, "code": self.code}))
+        self.respond(self.status, MoldError { error: self.for_command.clone(), code: self.code })
     }
 
     pub fn for_openai(&self) -> Response {
@@ -70,11 +113,12 @@ impl Failure {
             code => (self.status, code),
         };
         let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
-        let error = json!({"message": self.message, "type": kind, "param": null, "code": code.to_lowercase()});
-        self.respond(status, json!({"error": error}))
+        let error =
+            OpenAiErrorDetail { message: self.message.clone(), r#type: kind, param: None, code: code.to_lowercase() };
+        self.respond(status, OpenAiError { error })
     }
 
-    fn respond(&self, status: StatusCode, body: serde_json::Value) -> Response {
+    fn respond(&self, status: StatusCode, body: impl Serialize) -> Response {
         let retry = self.retry_seconds.map(|seconds| [(header::RETRY_AFTER, seconds)]);
         (status, retry, Json(body)).into_response()
     }

@@ -1,36 +1,19 @@
 //! What every request passes through: who may ask, how often, its id, and its line in the log.
 
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use axum::Extension;
-use axum::extract::{Request, State};
+use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::access::EXPOSED;
 use super::failure::Failure;
+use super::record::{Call, Record, random_id};
 use super::server::Shared;
 
 const REQUEST_ID: &str = "x-request-id";
-
-#[derive(Clone)]
-pub struct RequestId(pub String);
-
-/// A request's line in the log. It is written on drop, since a request whose client goes away is only dropped.
-pub struct LogLine {
-    pub request: String,
-    pub started: Instant,
-    pub outcome: Option<String>,
-}
-
-impl Drop for LogLine {
-    fn drop(&mut self) {
-        let seconds = self.started.elapsed().as_secs_f64();
-        self.outcome.iter().for_each(|outcome| log::info!("{} after {seconds:.3} s: {outcome}", self.request));
-    }
-}
 
 pub async fn handle(
     State(server): Shared,
@@ -38,14 +21,15 @@ pub async fn handle(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (access, started) = (&server.access, Instant::now());
+    let access = &server.access;
     let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
     let is_plain = |id: &&str| (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
-    let id = given.filter(is_plain).map_or_else(|| format!("{:032x}", fastrand::u128(..)), str::to_owned);
-    request.extensions_mut().insert(RequestId(id.clone()));
+    let id = given.filter(is_plain).map_or_else(random_id, str::to_owned);
     let (method, path) = (request.method().clone(), String::from_iter(request.uri().path().chars().take(100)));
-    let summary = format!("{id} {} {method} {path}", peer.ip());
-    let mut line = LogLine { request: summary, started, outcome: Some("cancelled".into()) };
+    let route = request.extensions().get::<MatchedPath>().map(|route| route.as_str().to_owned());
+    let call = Call { peer: peer.ip(), method: method.clone(), path: path.clone(), route };
+    let record = Record::new(id.clone(), Some(call), &server.metrics);
+    request.extensions_mut().insert(record.clone());
     let origin = request.headers().get(header::ORIGIN).filter(|origin| access.allows_origin(origin)).cloned();
 
     let mut response = if origin.is_some() && method == Method::OPTIONS {
@@ -59,8 +43,8 @@ pub async fn handle(
             Err(failure) => failure.into_response(),
         }
     };
-    let failure = response.extensions_mut().remove::<Failure>();
-    if let Some(failure) = &failure {
+    if let Some(failure) = response.extensions_mut().remove::<Failure>() {
+        record.failed(&failure);
         response = match &*path {
             crate::remote::ROUTE => failure.for_run(),
             _ if path.starts_with("/v1/") => failure.for_openai(),
@@ -68,10 +52,7 @@ pub async fn handle(
         };
     }
 
-    let cause = failure.as_ref().map(|failure| format!(": {:?}", failure.for_log)).unwrap_or_default();
-    // Clients poll the routes that only read.
-    line.outcome =
-        (method != Method::GET || failure.is_some()).then(|| format!("{}{cause}", response.status().as_u16()));
+    record.answered(response.status());
     let headers = response.headers_mut();
     headers.extend(HeaderValue::from_str(&id).map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
     if let Some(origin) = origin {

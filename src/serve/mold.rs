@@ -4,17 +4,16 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::Extension;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::body::Body;
 use super::failure::Failure;
-use super::middleware::{LogLine, RequestId};
 use super::render::{Render, base64};
 use super::server::Shared;
 use super::throttle::run_blocking;
@@ -52,7 +51,7 @@ fn read_spec(server: &Server, body: &Body) -> Result<ImageSpec, Failure> {
 /// mold's clients double each backslash, and its server reads a line break in any spelling as one newline.
 ///
 /// JSON has escapes of its own, so a prompt with boxes stays as it is, unless doubling has made them invalid.
-fn unescaped(prompt: String) -> String {
+pub fn unescaped(prompt: String) -> String {
     if holds_boxes(&prompt) {
         let halved = prompt.replace("\\\\", "\\");
         return if Layout::parse(&prompt).is_none() && Layout::parse(&halved).is_some() { halved } else { prompt };
@@ -63,7 +62,7 @@ fn unescaped(prompt: String) -> String {
     Vec::from_iter(prompt.split("\\\\").map(lines)).join("\\")
 }
 
-async fn submit(server: Arc<Server>, body: Body) -> Result<Render, Failure> {
+pub async fn submit(server: Arc<Server>, body: Body) -> Result<Render, Failure> {
     Ok(Render::submit(server, Purpose::Render, body, |server, body| Ok((read_spec(server, body)?, ()))).await?.0)
 }
 
@@ -75,21 +74,15 @@ pub async fn generate(State(server): Shared, body: Body) -> Result<Response, Fai
     Ok((media, [("x-mold-seed-used", seed)], gpu, render.warning_headers(), file).into_response())
 }
 
-pub async fn stream(
-    State(server): Shared,
-    Extension(RequestId(id)): Extension<RequestId>,
-    body: Body,
-) -> Result<Response, Failure> {
+pub async fn stream(State(server): Shared, body: Body) -> Result<Response, Failure> {
     let render = submit(server, body).await?;
-    let line = LogLine { request: format!("{id} ended"), started: Instant::now(), outcome: Some("cancelled".into()) };
     let warnings = render.warning_headers();
-    let stream = EventStream { render, id, line, stage: (None, Instant::now()) };
+    let stream = EventStream { render, stage: (None, Instant::now()) };
     let events = futures_util::stream::unfold(Some(stream), async |state| {
         let mut stream = state?;
         let (name, data) = stream.next().await.unwrap_or_else(|failure| {
-            let Failure { message, for_log, code, .. } = failure;
-            stream.line.outcome = Some(format!("{for_log:?}"));
-            ("error", json!({"message": message, "code": code}))
+            stream.render.record.failed(&failure);
+            ("error", json!({"message": failure.message, "code": failure.code}))
         });
         let event = sse::Event::default().event(name).data(data.to_string());
         Some((Ok::<_, Infallible>(event), (name == "progress").then_some(stream)))
@@ -100,8 +93,6 @@ pub async fn stream(
 /// A render, as a stream of mold's events.
 struct EventStream {
     render: Render,
-    id: String,
-    line: LogLine,
     /// The stage that is running, and when it began.
     stage: (Option<Stage>, Instant),
 }
@@ -110,7 +101,7 @@ impl EventStream {
     async fn next(&mut self) -> Result<(&'static str, Value), Failure> {
         loop {
             let progress = match self.render.next().await?.ok_or_else(|| Failure::internal("no image was made"))? {
-                Event::Queued(position) => json!({"type": "queued", "position": position, "id": self.id}),
+                Event::Queued(position) => json!({"type": "queued", "position": position, "id": self.render.record.id}),
                 Event::Progress(progress) => self.describe(progress),
                 Event::Image(image) => {
                     let Parameters { width, height, seed, model, .. } = image.parameters().clone();
@@ -121,7 +112,7 @@ impl EventStream {
                         "generation_time_ms": started.elapsed().as_millis(), "request_warnings": warnings, "gpu": gpu,
                     });
                     complete["image"] = self.render.encode(image, base64).await?.into();
-                    self.line.outcome = Some("complete".into());
+                    self.render.record.delivered();
                     return Ok(("complete", complete));
                 }
                 Event::Started(_) | Event::Finished(_) => continue,
@@ -154,21 +145,25 @@ impl EventStream {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Target {
+pub struct Target {
     model: Option<String>,
     gpu: Option<usize>,
+}
+
+/// Returns a request that loads a model, or else the default one, with stand-ins for its prompt and pictures.
+pub fn spec_for_loading(server: &Server, model: Option<String>) -> Result<ImageSpec, Failure> {
+    let (prompt, expand) = (Some(demo::EXAMPLE.into()), Some(false));
+    let spec = server.registry.resolve(&Fields { model, prompt, expand, ..Fields::default() })?;
+    Ok(ImageSpec { request: server.registry.engine.with_stand_ins(&spec.request)?, ..spec })
 }
 
 pub async fn load(State(server): Shared, body: Body) -> Result<String, Failure> {
     let (Target { model, gpu }, body) = run_blocking(move || Ok((json::typed(body.pairs()?)?, body))).await?;
     let read = move |server: &Server, _: &Body| {
         let model = model.ok_or_else(|| Failure::invalid("there is no `model`. Name one"))?;
-        let (prompt, expand) = (Some(demo::EXAMPLE.into()), Some(false));
-        let fields = Fields { model: Some(model.clone()), prompt, expand, ..Fields::default() };
-        let spec = server.registry.resolve(&fields)?;
-        Ok((ImageSpec { request: server.registry.engine.with_stand_ins(&spec.request)?, ..spec }, model))
+        Ok((spec_for_loading(server, Some(model.clone()))?, model))
     };
     let (mut render, model) = Render::submit(server, Purpose::Load(gpu), body, read).await?;
     render.files(drop).await?;

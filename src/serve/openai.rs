@@ -1,18 +1,19 @@
 //! OpenAI's routes for making and editing images. Its requests may also have our own fields, such as `seed`.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::body::Body;
 use super::failure::Failure;
 use super::form::Form;
+use super::jobs::unix_ms;
 use super::render::{Render, base64};
 use super::server::Shared;
 use super::{Server, compat};
@@ -21,31 +22,58 @@ use crate::json::{self, Fields, ImageSpec, Pairs, Resolver};
 use crate::pool::Purpose;
 use crate::{MaskMarks, Picture};
 
-const MAX_IMAGES: u32 = 10;
 /// This is as many as OpenAI takes, so that the limit which a client runs into is the model's own.
 const MAX_PICTURES: usize = 16;
 
 /// What OpenAI's requests say about the answer.
-#[derive(Deserialize)]
-struct Extras {
+#[derive(Deserialize, JsonSchema)]
+#[schemars(rename = "OpenAiSettings")]
+pub struct Extras {
+    /// `b64_json`, or `url` for a data: URL.
     response_format: Option<String>,
+    /// `auto` or `opaque`.
     background: Option<String>,
+    /// It must not be true.
     stream: Option<bool>,
+    /// The quality of a JPEG.
+    #[schemars(range(max = 100))]
     output_compression: Option<u8>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Images {
+    created: u64,
+    data: Vec<ImageData>,
+    output_format: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ImageData {
+    #[serde(flatten)]
+    file: File,
+    seed: u64,
+    /// The prompt that the model read, if it is an expansion.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    revised_prompt: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum File {
+    B64Json(String),
+    /// Nothing is stored, so the URL holds the image.
+    Url(String),
 }
 
 impl Extras {
     const NAMES: [&str; 4] = ["response_format", "background", "stream", "output_compression"];
 
     /// Separates these fields from the rest of a request.
-    fn split(pairs: Pairs) -> Result<(Self, Fields), Failure> {
+    fn split(server: &Server, pairs: Pairs) -> Result<(Self, Fields), Failure> {
         let (own, rest) = pairs.into_iter().partition(|(name, _)| Self::NAMES.contains(&&**name));
         let (extras, mut fields): (Self, _) = (json::typed(own)?, compat::fields(rest)?);
-        let count = *fields.batch_size.get_or_insert(1);
-        if !(1..=MAX_IMAGES).contains(&count) {
-            return Err(Failure::invalid(format_args!("n {count} is out of range. Use 1 to {MAX_IMAGES}")));
-        }
-        fields.model.take_if(|name| name.is_empty());
+        fields.batch_size = Some(compat::image_count("n", fields.batch_size.unwrap_or(1))?);
+        compat::read_model_name(&server.registry, &mut fields);
         if extras.stream == Some(true) {
             return Err(Failure::invalid("stream is not supported here. Leave it out, or use /api/generate/stream"));
         }
@@ -72,7 +100,7 @@ impl Extras {
 
 pub async fn generations(State(server): Shared, body: Body) -> Result<Response, Failure> {
     respond(server, body, move |server, body| {
-        let (extras, mut fields) = Extras::split(body.pairs()?)?;
+        let (extras, mut fields) = Extras::split(server, body.pairs()?)?;
         // As on mold's route, a scale with no picture is a client's default.
         if fields.control_image.is_empty() {
             fields.control_scale.clear();
@@ -92,7 +120,7 @@ pub async fn edits(State(server): Shared, headers: HeaderMap, body: Body) -> Res
         };
         images.extend(take_pictures(server, &mut pairs, &["image", "images"])?);
         masks.extend(take_pictures(server, &mut pairs, &["mask"])?);
-        let (extras, fields) = Extras::split(pairs)?;
+        let (extras, fields) = Extras::split(server, pairs)?;
         if fields.source_image.is_some() || fields.mask_image.is_some() || fields.edit_images.is_some() {
             let message = "source_image, mask_image and edit_images are not for an edit. Send `image` and `mask`";
             return Err(Failure::invalid(message));
@@ -157,16 +185,11 @@ async fn respond(
 ) -> Result<Response, Failure> {
     let (mut render, wants_urls) = Render::submit(server, Purpose::Render, body, read).await?;
     let format = render.encoding.format.name();
-    let data = render.files(base64).await?.into_iter().map(|(seed, file)| match wants_urls {
-        // Nothing is stored, so the URL holds the image.
-        true => json!({"url": format!("data:image/{format};base64,{file}"), "seed": seed}),
-        false => json!({"b64_json": file, "seed": seed}),
+    let data = render.files(base64).await?.into_iter().map(|(seed, file)| {
+        let file =
+            if wants_urls { File::Url(format!("data:image/{format};base64,{file}")) } else { File::B64Json(file) };
+        ImageData { file, seed, revised_prompt: render.expanded_prompt.clone() }
     });
-    let mut data = Vec::from_iter(data);
-    if let Some(prompt) = &render.expanded_prompt {
-        data.iter_mut().for_each(|image| image["revised_prompt"] = prompt.as_str().into());
-    }
-    let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let body = json!({"created": created, "data": data, "output_format": format});
+    let body = Images { created: unix_ms() / 1000, data: data.collect(), output_format: format };
     Ok((render.warning_headers(), Json(body)).into_response())
 }

@@ -8,6 +8,8 @@ use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use super::body::Body;
 use super::failure::Failure;
+use super::jobs::{Job, Listed};
+use super::record::Record;
 use super::throttle::run_blocking;
 use super::{Server, expansion};
 use crate::api::Encoding;
@@ -21,6 +23,8 @@ pub struct Render {
     server: Arc<Server>,
     events: UnboundedReceiver<Event>,
     _handle: TaskHandle,
+    listed: Listed,
+    pub record: Arc<Record>,
     _held: Option<OwnedSemaphorePermit>,
     /// The size of the pictures that are decoded again for each image.
     pasted_pixels: u64,
@@ -41,7 +45,7 @@ impl Render {
         body: Body,
         read: impl FnOnce(&Server, &Body) -> Result<(ImageSpec, T), Failure> + Send + 'static,
     ) -> Result<(Self, T), Failure> {
-        let [reader, shared] = [server.clone(), server.clone()];
+        let ([reader, shared], record) = ([server.clone(), server.clone()], body.record.clone());
         let ((mut spec, found), held) = server.throttle.run(0, move || Ok((read(&reader, &body)?, body.held))).await?;
         let pixels = spec.request.pictures().map(Picture::pixel_count).sum();
         spec.request = expansion::expanded(&server, spec.request, pixels).await?;
@@ -51,12 +55,21 @@ impl Render {
             let warnings = job.warnings.clone();
             let (pasted_pixels, _held) = if job.holds_pictures() { (pixels, held) } else { (0, None) };
             let (sender, events) = mpsc::unbounded_channel();
-            let _handle = server.pool.submit(job, purpose, move |event| drop(sender.send(event)))?;
+            let watched = Arc::new(Job::new(record.id.clone(), &job, purpose));
+            let (observer, metrics) = (watched.clone(), server.metrics.clone());
+            let listed = server.jobs.add(watched.clone());
+            let _handle = server.pool.submit(job, purpose, move |event| {
+                observer.observe(&event, &metrics);
+                drop(sender.send(event));
+            })?;
+            record.queued(watched);
             let (encoding, started) = (spec.encoding, Instant::now());
             Ok(Self {
                 server,
                 events,
                 _handle,
+                listed,
+                record,
                 _held,
                 pasted_pixels,
                 encoding,
@@ -69,12 +82,20 @@ impl Render {
         Ok((shared.throttle.run(pixels, queue).await?, found))
     }
 
+    pub fn job(&self) -> &Arc<Job> {
+        &self.listed.job
+    }
+
     /// Returns the next event, or `None` once the render has succeeded.
     pub async fn next(&mut self) -> Result<Option<Event>, Failure> {
-        let event = self.events.recv().await.ok_or_else(|| Failure::internal("the worker has stopped"))?;
+        let event = tokio::select! {
+            biased;
+            () = self.listed.job.cancel.notified() => return Err(Failure::cancelled()),
+            event = self.events.recv() => event.ok_or_else(|| Failure::internal("the worker has stopped"))?,
+        };
         match event {
             Event::Finished(outcome) => return outcome.map(|()| None).map_err(Failure::of_render),
-            Event::Started(gpu) => (self.gpu, self.started) = (gpu, Instant::now()),
+            Event::Started(start) => (self.gpu, self.started) = (start.gpu, Instant::now()),
             _ => {}
         }
         Ok(Some(event))
@@ -88,6 +109,7 @@ impl Render {
                 files.push((image.parameters().seed, self.encode(image, finish).await?));
             }
         }
+        self.record.delivered();
         Ok(files)
     }
 

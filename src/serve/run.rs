@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
-use axum::Extension;
 use axum::extract::State;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
@@ -14,7 +12,6 @@ use futures_util::StreamExt;
 use super::Server;
 use super::body::Body;
 use super::failure::Failure;
-use super::middleware::{LogLine, RequestId};
 use super::render::{Render, base64};
 use super::server::Shared;
 use crate::base::message::{Audience, Spell};
@@ -22,27 +19,24 @@ use crate::json::{self, Fields, ImageSpec, Resolver};
 use crate::pool::{Event, Purpose};
 use crate::remote::{RenderedImage, RunEvent, Submission, digest_of, file_digests};
 
-pub async fn run(
-    State(server): Shared,
-    Extension(RequestId(id)): Extension<RequestId>,
-    body: Body,
-) -> Result<Response, Failure> {
+pub async fn run(State(server): Shared, body: Body) -> Result<Response, Failure> {
     let (render, ()) =
         Render::submit(server, Purpose::Render, body, |server, body| Ok((read(server, body)?, ()))).await?;
     let warnings = render.warnings.iter().map(|warning| warning.spell(Audience::RemoteCommand)).collect();
     let accepted = RunEvent::Accepted { warnings, expanded_prompt: render.expanded_prompt.clone() };
-    let line = LogLine { request: format!("{id} ended"), started: Instant::now(), outcome: Some("cancelled".into()) };
-    let rest = futures_util::stream::unfold(Some((render, line)), async |state| {
-        let (mut render, mut line) = state?;
-        let (event, outcome) = match next(&mut render).await {
-            Ok(Some(event)) => return Some((event, Some((render, line)))),
-            Ok(None) => (RunEvent::Done, "complete".into()),
-            Err(failure) => (
-                RunEvent::Failed { error: failure.for_command, code: failure.code.into() },
-                format!("{:?}", failure.for_log),
-            ),
+    let rest = futures_util::stream::unfold(Some(render), async |state| {
+        let mut render = state?;
+        let event = match next(&mut render).await {
+            Ok(Some(event)) => return Some((event, Some(render))),
+            Ok(None) => {
+                render.record.delivered();
+                RunEvent::Done
+            }
+            Err(failure) => {
+                render.record.failed(&failure);
+                RunEvent::Failed { error: failure.for_command, code: failure.code.into() }
+            }
         };
-        line.outcome = Some(outcome);
         Some((event, None))
     });
     let events = futures_util::stream::iter([accepted]).chain(rest).map(|event| {

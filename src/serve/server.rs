@@ -2,11 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use axum::extract::State;
 use tokio::sync::Semaphore;
 
+use super::batch_store::BatchStore;
+use super::jobs::Jobs;
+use super::metrics::Metrics;
+use super::record::random_id;
 use super::throttle::Throttle;
 use super::{AccessPolicy, ModelRegistry, Pool};
 use crate::remote::MAX_BODY_BYTES;
@@ -33,6 +38,11 @@ pub struct Server {
     /// A permit for each request that may wait for its prompt to be expanded, and for each that may be at the endpoint.
     pub(super) expanding: Semaphore,
     pub(super) asking: Arc<Semaphore>,
+    pub(super) metrics: Arc<Metrics>,
+    pub(super) jobs: Jobs,
+    pub(super) batches: BatchStore,
+    /// Whether the default model has yet to be loaded before the server calls itself ready.
+    pub(super) is_preloading: AtomicBool,
 }
 
 pub type Shared = State<Arc<Server>>;
@@ -53,7 +63,15 @@ impl Server {
             throttle,
             expanding,
             asking,
+            metrics: Arc::new(Metrics::new()),
+            jobs: Jobs::default(),
+            batches: BatchStore::new(random_id()),
+            is_preloading: false.into(),
         }
+    }
+
+    pub fn with_preload(self, preloads: bool) -> Self {
+        Self { is_preloading: preloads.into(), ..self }
     }
 
     pub fn with_flags(self, flags: FlagDigests) -> Self {

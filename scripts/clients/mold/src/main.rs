@@ -1,5 +1,6 @@
 //! Lists models and generates with the demo, through mold's client. scripts/check-clients runs it.
 
+use mold_core::durable_generation::canonical_generation_observed;
 use mold_core::{GenerateRequest, MoldClient, SseProgressEvent};
 use serde_json::json;
 
@@ -25,12 +26,38 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let edit = GenerateRequest { edit_images: Some(vec![image.images[0].data.clone()]), ..request.clone() };
     assert!(client.generate(edit).await?.images[0].data != image.images[0].data);
+
+    // `mold run --batch` takes this path.
+    let batch = [7, 8].map(|seed| GenerateRequest { seed: Some(seed), ..request.clone() });
+    let report = canonical_generation_observed(&client, &batch, Some(&drop)).await?;
+    assert!(report.failures.is_empty() && report.outcomes.len() == 2, "{:?}", report.failures);
+    let first = &report.outcomes[0].child;
+    let name = first.result.as_ref().and_then(|result| result.filename.clone()).ok_or("there is no file")?;
+    assert!(client.get_gallery_image(&name).await? == image.images[0].data);
+    let metadata = client.gallery_item(&name).await?.ok_or("the file is not listed")?.metadata;
+    assert_eq!((metadata.seed, metadata.job_id.as_ref()), (7, Some(&first.job_id)));
+
+    let slow = GenerateRequest { width: 1024, height: 1024, steps: 100, ..request.clone() };
+    let cancel = async {
+        let job = loop {
+            if let Some(job) = client.list_queue().await?.entries.into_iter().find(|job| job.state == "running") {
+                break job;
+            }
+        };
+        assert!(client.queue_job(&job.id).await?.is_some() && client.queue_job_progress(&job.id).await?.is_some());
+        client.cancel_queue_job(&job.id).await
+    };
+    let (cancelled, outcome) = tokio::join!(client.generate(slow), cancel);
+    outcome?;
+    assert!(cancelled.is_err() && client.list_queue().await?.entries.is_empty());
+    assert!(!client.server_capabilities().await?.expand.ok_or("expansion is not described")?.configured);
+
     let absent = client.generate(GenerateRequest { model: "flux-krea:q4".into(), ..request }).await;
     assert!(absent.is_err_and(|error| MoldClient::is_model_not_found(&error)));
 
     assert_eq!(client.server_status().await?.models_loaded, ["demo"]);
     client.unload_model().await?;
     assert!(client.server_status().await?.models_loaded.is_empty());
-    println!("mold's client lists {} models, generates, streams, edits and unloads", models.len());
+    println!("mold's client lists {} models, renders, streams, batches, cancels and unloads", models.len());
     Ok(())
 }
