@@ -110,6 +110,7 @@ pub struct Request {
 
 /// The user's own defaults. They come after the request's settings and the size of its picture, and before the model's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Preferences {
     pub width: Option<u32>,

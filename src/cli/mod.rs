@@ -50,7 +50,7 @@ pub fn main() -> ExitCode {
     process::age();
     let parse = |command| variables::parse(command).unwrap_or_else(|error| mold::explain_flag(error).exit());
     let matches = parse(command());
-    console::install(matches.get_flag("quiet"));
+    console::install(&matches);
     process::handle_signals();
 
     // Only a command line that is known to need the config waits for it, or fails with it.

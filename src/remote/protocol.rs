@@ -13,7 +13,7 @@ pub const ROUTE: &str = "/api/run";
 /// The largest body of any request. It easily holds four phone photos in base64.
 pub const MAX_BODY_BYTES: usize = 64 << 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Submission {
     /// The fields of the request, as the other routes take them.

@@ -71,7 +71,7 @@ fn a_bad_request_is_refused_with_molds_code_and_harms_no_other() {
     for (fields, words) in [
         (json!({"width": 0}), "width 0 is out of range"),
         (json!({"steps": "4"}), "`steps`: invalid type: string"),
-        (json!({"seed": -1}), "`seed`"),
+        (json!({"seed": -2}), "`seed`"),
         (json!({"prompt": " "}), "empty"),
         (json!({"prompt": null}), "no `prompt`"),
         (json!({"batch_size": 2}), "batch_size"),

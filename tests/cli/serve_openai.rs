@@ -24,7 +24,7 @@ fn generations_have_runs_bytes_and_errors_have_openais_shape() {
         (json!({"size": "large"}), 400, "1024x768"),
         (json!({"background": "transparent"}), 400, "transparent"),
         (json!({"stream": true}), 400, "stream"),
-        (json!({"model": "dall-e-3"}), 404, "dall-e-3"),
+        (json!({"model": "imagen-3"}), 404, "imagen-3"),
     ] {
         let reply = generate(more);
         let error = &reply.json()["error"];
