@@ -21,7 +21,10 @@ pub struct Options {
     /// Which kernels a GPU runs.
     pub kernels: KernelOptions,
     /// The folder, in mold's layout, that tags are found in and downloaded to. The default is `~/.mold/models`.
+    /// If it is ComfyUI's or Forge's, the models there go by their names, and their parts are not downloaded.
     pub models_dir: PathBuf,
+    /// The folder in which the command and the server find LoRAs by name.
+    pub(crate) lora_dir: Option<PathBuf>,
     /// mold's own models folder, which is searched next and never changed. The default is `~/.mold/models`.
     pub mold_models_dir: Option<PathBuf>,
     /// Where missing files come from.
@@ -49,6 +52,7 @@ impl Default for Options {
             memory: MemoryOptions::default(),
             kernels: KernelOptions::default(),
             models_dir: home.clone().unwrap_or_default().join(".mold/models"),
+            lora_dir: None,
             mold_models_dir: home.as_ref().map(|home| home.join(".mold/models")),
             hub: HubOptions::default(),
             expand: ExpandOptions::default(),

@@ -11,7 +11,8 @@ use crate::{BoundingBox, Control, Kind, Margins, MaskMarks, Padding, Picture, Pr
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Request {
-    /// A tag such as `flux2-klein:q8`, the built-in `demo`, a diffusers folder, or a transformer file.
+    /// A tag such as `flux2-klein:q8`, the built-in `demo`, a diffusers folder, or a transformer file. A file in
+    /// ComfyUI's or Forge's subfolders of [`Options::models_dir`](crate::Options::models_dir) may go by its name alone.
     pub model: String,
     /// What the transformer's file is, where several kinds have its tensors. The default goes by its name.
     pub kind: Option<Kind>,

@@ -15,7 +15,8 @@ use crate::base::message::{Audience, Spell};
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::demo;
 use crate::json::{self, Fields, ImageSpec, Pairs, Resolver};
-use crate::{Error, Picture, Result, boxes};
+use crate::store::{LoraFolder, Store};
+use crate::{Error, Options, Picture, Result, boxes};
 
 const MAX_BYTES: u64 = 256_000_000;
 /// This is twice the longest prompt and negative prompt, with every byte escaped.
@@ -33,6 +34,9 @@ pub struct Jobs {
     /// The jobs with their line numbers, in order.
     lines: Vec<(usize, Line)>,
     defaults: Defaults,
+    /// The settings that say where models go by their names.
+    options: Option<Options>,
+    loras: Option<LoraFolder>,
 }
 
 enum Line {
@@ -103,9 +107,14 @@ impl Jobs {
         let (label, folder) = (path.display().to_string(), path.parent().unwrap_or(path).to_owned());
         match lines.len() {
             0 => Err(Error::file(path, "has no jobs. Write a prompt, a JSON object or a table's row on each line")),
-            1..=MAX_IMAGES => Ok(Self { label, folder, lines, defaults }),
+            1..=MAX_IMAGES => Ok(Self { label, folder, lines, defaults, options: None, loras: None }),
             _ => Err(Error::file(path, format_args!("has more than the limit of {MAX_IMAGES} jobs. Split it"))),
         }
+    }
+
+    /// Lets jobs name the models and LoRAs in the folders that these options give.
+    pub fn with_folders(self, options: &Options) -> Result<Self> {
+        Ok(Self { loras: LoraFolder::named_or_usual(options)?, options: Some(options.clone()), ..self })
     }
 
     /// Parses the job on a line. It reads the pictures each time, so that a long file need not keep them.
@@ -171,17 +180,27 @@ impl Line {
 
 impl Resolver for Jobs {
     fn model(&self, name: &str) -> Result<String> {
+        let is_settled = name == demo::NAME || Tag::parse(name).is_ok() || self.folder.join(name).exists();
+        let listed =
+            self.options.as_ref().filter(|_| !is_settled).map(|options| Store::new(options).listed_model(name));
+        listed.transpose()?.flatten().map_or_else(|| self.controlnet(name), Ok)
+    }
+
+    fn controlnet(&self, name: &str) -> Result<String> {
         let path = self.folder.join(name);
         let is_path = name != demo::NAME && Tag::parse(name).is_err() && (path.exists() || name.contains('/'));
         Ok(if is_path && !name.is_empty() { path.display().to_string() } else { name.into() })
     }
 
-    fn controlnet(&self, name: &str) -> Result<String> {
-        self.model(name)
+    fn lora(&self, name: &str) -> Result<PathBuf> {
+        let path = self.folder.join(name);
+        let named = self.loras.as_ref().filter(|_| !path.exists()).map(|folder| folder.find(name));
+        Ok(named.transpose()?.flatten().unwrap_or(path))
     }
 
-    fn lora(&self, name: &str) -> Result<PathBuf> {
-        Ok(self.folder.join(name))
+    fn tagged_lora(&self, name: &str) -> Result<PathBuf> {
+        let absent = || Error::request("the prompt has a <lora:...> tag. Name the folder of LoRAs with --lora-dir");
+        self.loras.as_ref().ok_or_else(absent)?.require(name)
     }
 
     fn picture(&self, _: &str, name: &str) -> Result<Picture> {

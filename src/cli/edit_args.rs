@@ -7,7 +7,8 @@ use clap::Args;
 use super::picture_arg::{is_stdin, read};
 use super::steering_args::SteeringArgs;
 use crate::json::Steering;
-use crate::{Error, Lora, Margins, MaskMarks, ReferenceSize, Request, Result, Switch};
+use crate::store::LoraFolder;
+use crate::{Error, Lora, Margins, MaskMarks, Options, ReferenceSize, Request, Result, Switch};
 
 #[derive(Args)]
 #[command(next_help_heading = "Editing and adapters")]
@@ -60,6 +61,12 @@ pub struct EditArgs {
     #[arg(long, value_name = "X")]
     lora_scale: Vec<f32>,
 
+    /// The folder whose LoRAs go by name, in --lora and as <lora:NAME:0.8> in a prompt
+    ///
+    /// The default is ComfyUI's or Forge's own, in --models-dir. A server's clients may name LoRAs only if this is given.
+    #[arg(long, value_name = "DIR", hide_short_help = true)]
+    lora_dir: Option<PathBuf>,
+
     /// Apply an adapter even if the model has no place for some of its tensors
     #[arg(long)]
     partial_lora: bool,
@@ -81,7 +88,7 @@ impl EditArgs {
     }
 
     /// Reads the pictures into a request, but for the control and Redux pictures, which it returns.
-    pub fn add_to(self, request: &mut Request) -> Result<Steering> {
+    pub fn add_to(self, request: &mut Request, options: &mut Options) -> Result<Steering> {
         if self.piped() > 1 {
             return Err(Error::request("only one picture can be read from stdin. Name a file for the others"));
         }
@@ -94,8 +101,13 @@ impl EditArgs {
                 return Err(Error::request(cause).and("Give one scale for each adapter, or one for all"));
             }
         };
-        request.loras =
-            self.lora.into_iter().zip(scales).map(|(path, scale)| Lora::with_scale_if_given(path, scale)).collect();
+        options.lora_dir = self.lora_dir;
+        let folder = LoraFolder::named_or_usual(options)?;
+        for (path, scale) in self.lora.into_iter().zip(scales) {
+            let name = folder.as_ref().zip(path.to_str()).filter(|_| !path.exists());
+            let found = name.map(|(folder, name)| folder.find(name)).transpose()?.flatten();
+            request.loras.push(Lora::with_scale_if_given(found.unwrap_or(path), scale));
+        }
         request.images = self.image.iter().map(|path| read(path, "--image")).collect::<Result<_>>()?;
         request.references = self.reference.iter().map(|path| read(path, "--reference")).collect::<Result<_>>()?;
         request.mask = self.mask.map(|path| read(&path, "--mask")).transpose()?;
@@ -104,6 +116,12 @@ impl EditArgs {
         (request.outpaint, request.reference_size) = (self.outpaint, self.reference_size);
         self.steering.read()
     }
+}
+
+/// Applies the tags in the prompt of a `run`. Without `--lora-dir`, those for a server are left for it to find.
+pub fn apply_lora_tags(request: &mut Request, options: &Options, is_remote: bool) -> Result<()> {
+    let folder = if is_remote { LoraFolder::named(options) } else { LoraFolder::named_or_usual(options) }?;
+    folder.map_or(Ok(()), |folder| request.apply_lora_tags(None, |name| folder.require(name)))
 }
 
 fn margins(text: &str) -> Result<Margins, &'static str> {

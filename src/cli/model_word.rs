@@ -2,21 +2,31 @@
 
 use std::path::Path;
 
+use super::args::RenderArgs;
 use super::{config, mold, variables};
 use crate::engine::resolve::is_pipeline;
 use crate::flux::models::catalogue::{DEFAULT_MODEL, Tag};
 use crate::flux::models::demo;
-use crate::{Error, Result};
+use crate::store::Store;
+use crate::{Error, Options, Result};
 
 /// Returns the model that the first word or `--model` names, if either does, and the words of the prompt.
-pub fn split<'a>(words: &'a [String], flag: Option<&'a str>) -> Result<(Option<&'a str>, &'a [String])> {
+pub fn split<'a>(
+    words: &'a [String],
+    flag: Option<&'a str>,
+    args: &RenderArgs,
+) -> Result<(Option<&'a str>, &'a [String])> {
     // A variable names the model of every run, so it does not show that this one starts with its prompt.
     let typed = flag.filter(|model| variables::source_of("model", model).is_none());
+    let is_model = match words.split_first() {
+        Some((first, rest)) => names_a_model(first) || names_a_file(first, rest, typed.is_some(), args)?,
+        None => false,
+    };
     match (words.split_first(), typed) {
-        (Some((first, _)), Some(other)) if names_a_model(first) && other != first => {
+        (Some((first, _)), Some(other)) if is_model && other != first => {
             Err(Error::request(format!("both {first:?} and --model {other:?} name a model. Give one")))
         }
-        (Some((first, rest)), _) if names_a_model(first) => Ok((Some(first), rest)),
+        (Some((first, rest)), _) if is_model => Ok((Some(first), rest)),
         (Some((first, rest)), None) => refuse_likely_model(first, rest).map(|()| (flag, words)),
         _ => Ok((flag, words)),
     }
@@ -27,7 +37,7 @@ pub fn split<'a>(words: &'a [String], flag: Option<&'a str>) -> Result<(Option<&
 fn names_a_model(word: &str) -> bool {
     let path = Path::new(word);
     let spelt_as_path = ["/", "./", "../", "~/"].iter().any(|start| word.starts_with(start))
-        || [".gguf", ".safetensors", ".ckpt", ".pt", ".pth", ".bin"].iter().any(|end| word.ends_with(end));
+        || [".gguf", ".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin"].iter().any(|end| word.ends_with(end));
     // `models/klein` and `owner/FLUX.2-klein-4B` are models, but `black/white` starts a prompt.
     let probably_a_path = word.split_once('/').is_some_and(|(top, _)| {
         Path::new(top).is_dir() || ["flux", "klein", "model"].iter().any(|hint| word.to_lowercase().contains(hint))
@@ -37,6 +47,30 @@ fn names_a_model(word: &str) -> bool {
         || config::get().defines(word)
         || is_pipeline(path) && !word.is_empty()
         || (spelt_as_path || probably_a_path) && (path.exists() || !word.contains(' '))
+}
+
+/// Returns whether a first word names a model in ComfyUI's or Forge's folders. One such as `portrait` may as well start
+/// the prompt, so it is refused where the rest does not settle that.
+fn names_a_file(word: &str, rest: &[String], has_model: bool, args: &RenderArgs) -> Result<bool> {
+    let defaults = config::default_options();
+    let options = Options {
+        models_dir: args.files.store.models_dir.clone().unwrap_or(defaults.models_dir),
+        cache_dir: args.device.cache_dir.clone().or(defaults.cache_dir),
+        ..defaults
+    };
+    let is_plain = word.chars().all(|c| c.is_alphabetic() || c == ' ');
+    if is_plain && has_model {
+        return Ok(false);
+    }
+    let is_quoted = rest.first().is_some_and(|next| next.contains(char::is_whitespace));
+    match Store::new(&options).scan()?.model(word) {
+        Ok(Some(found)) if is_plain && found.transformer().is_none() => Ok(is_quoted),
+        Ok(Some(found)) if is_plain && rest.len() > 1 && !is_quoted => {
+            let cause = format!("{word:?} may be the model {}, or the prompt's first word", found.name);
+            Err(Error::request(cause).and("Put the whole prompt in quotes"))
+        }
+        found => found.map(|found| found.is_some()),
+    }
 }
 
 /// Refuses a first word that would start the prompt but is probably meant as a model: part of a tag, or a lone word

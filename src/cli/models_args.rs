@@ -1,13 +1,13 @@
 //! The flags that name models and their files, and those of the commands that manage them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
 use super::config;
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::demo;
-use crate::store::Store;
+use crate::store::{Store, has_weights_extension};
 use crate::{Error, Kind, Options, Request, Result};
 
 #[derive(Args)]
@@ -45,6 +45,10 @@ pub struct ListArgs {
     /// Print JSON instead of a table
     #[arg(long)]
     pub json: bool,
+
+    /// List this folder's LoRAs [default: ComfyUI's or Forge's own, in --models-dir]
+    #[arg(long, value_name = "DIR")]
+    pub lora_dir: Option<PathBuf>,
 
     #[command(flatten)]
     pub store: StoreArgs,
@@ -89,7 +93,7 @@ pub struct FileArgs {
     #[arg(long, value_name = "PATH")]
     pub text_encoder: Option<PathBuf>,
 
-    /// Use this tokenizer.json, for FLUX.2 or FLUX 3
+    /// Use this tokenizer.json, or that in an encoder's GGUF file, for FLUX.2 or FLUX 3
     #[arg(long, value_name = "PATH")]
     pub tokenizer: Option<PathBuf>,
 
@@ -101,7 +105,7 @@ pub struct FileArgs {
     #[arg(long, value_name = "PATH")]
     pub clip: Option<PathBuf>,
 
-    /// Use this tokenizer.json for T5
+    /// Use this tokenizer.json, or that in a GGUF file, for T5
     #[arg(long, value_name = "PATH")]
     pub t5_tokenizer: Option<PathBuf>,
 
@@ -143,13 +147,18 @@ impl FileArgs {
             ..Request::new(model, prompt)
         };
         config::get().locate(&mut request, Store::new(&options));
+        // A name that fails here fails again when the request is resolved.
+        let model = &request.model;
+        if model != demo::NAME && Tag::parse(model).is_err() && !Path::new(model).exists() {
+            request.model = Store::new(&options).listed_model(model).ok().flatten().unwrap_or(request.model);
+        }
         (request, options)
     }
 }
 
 #[derive(Args)]
 pub struct StoreArgs {
-    /// Where tags are found and downloaded to, in mold's layout [default: ~/.mold/models]
+    /// Where tags are found and downloaded to, in mold's layout; ComfyUI's or Forge's models folder will do [default: ~/.mold/models]
     #[arg(long, value_name = "DIR")]
     pub models_dir: Option<PathBuf>,
 }
@@ -178,7 +187,7 @@ pub fn tags(models: &[String], verb: &str) -> Result<Vec<Tag>> {
     for model in models {
         if model == demo::NAME {
             log::info!("{model} is built in, so there is nothing to {verb}");
-        } else if model.contains('/') {
+        } else if model.contains('/') || has_weights_extension(model) {
             let cause = format!("cannot {verb} {model:?}: it is a path or a repository, not a tag");
             return Err(Error::request(cause).and("`fluxcore list` shows the tags"));
         } else {

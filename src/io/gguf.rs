@@ -3,10 +3,14 @@
 //! A header is a list of typed key-value pairs, then a list of tensors. No count in it is trusted: each is checked
 //! against a limit or the bytes that remain before anything is allocated or looped over.
 
-use bytemuck::Pod;
-use serde_json::Value;
+use std::path::Path;
 
+use bytemuck::Pod;
+use serde_json::{Map, Value};
+
+use super::MappedFile;
 use super::header::{Contents, Entry, Fault, MAX_RANK, MAX_TENSORS, truncated};
+use crate::Error;
 use crate::tensor::{Bytes, DType};
 
 /// The largest real files have 10 MB of vocabulary.
@@ -24,14 +28,27 @@ const UNSUPPORTED_TYPES: [(u32, &str); 19] = [
 
 type Result<T, E = String> = std::result::Result<T, E>;
 
+/// Returns the metadata whose keys start with `prefix`, by the rest of each key, with every array whole.
+pub fn gguf_metadata(path: &Path, prefix: &str) -> crate::Result<Map<String, Value>> {
+    let file = MappedFile::open(path)?;
+    let read = || {
+        let (mut header, mut metadata) = (Cursor::new(file.as_ref()), Map::new());
+        let (_, key_count) = header.start()?;
+        for _ in 0..key_count {
+            let (key, kind) = (header.text()?, header.number()?);
+            header.keeps_arrays = key.starts_with(prefix);
+            let value = header.value(kind, 0)?;
+            metadata.extend(key.strip_prefix(prefix).map(|rest| (rest.into(), value)));
+        }
+        Ok(metadata)
+    };
+    let metadata = read().map_err(|(Fault::Damaged(cause) | Fault::Unsupported(cause))| Error::file(path, cause));
+    file.check_unchanged().and(metadata.map_err(|error| error.and("Use another file")))
+}
+
 pub(super) fn parse(file: &Bytes) -> Result<Contents, Fault> {
-    let mut header = Cursor { file, at: 4, items: 0 };
-    let version: u32 = header.number()?;
-    if !(2..=3).contains(&version) {
-        let cause = format!("is GGUF version {version}, and only little-endian versions 2 and 3 are read");
-        return Err(Fault::Unsupported(cause));
-    }
-    let (tensor_count, key_count) = (header.count("tensors")?, header.count("metadata keys")?);
+    let mut header = Cursor::new(file);
+    let (tensor_count, key_count) = header.start()?;
 
     let mut contents = Contents::default();
     for _ in 0..key_count {
@@ -131,9 +148,25 @@ struct Cursor<'a> {
     at: usize,
     /// The number of array items read so far.
     items: u64,
+    /// Whether long arrays and their strings are kept. Otherwise they read as null, since a vocabulary is seldom needed.
+    keeps_arrays: bool,
 }
 
 impl<'a> Cursor<'a> {
+    fn new(file: &'a [u8]) -> Self {
+        Self { file, at: 4, items: 0, keeps_arrays: false }
+    }
+
+    /// Reads the version, and returns the numbers of tensors and of metadata keys.
+    fn start(&mut self) -> Result<(u64, u64), Fault> {
+        let version: u32 = self.number()?;
+        if !(2..=3).contains(&version) {
+            let cause = format!("is GGUF version {version}, and only little-endian versions 2 and 3 are read");
+            return Err(Fault::Unsupported(cause));
+        }
+        Ok((self.count("tensors")?, self.count("metadata keys")?))
+    }
+
     fn take(&mut self, count: u64) -> Result<&'a [u8]> {
         let end = self.at.saturating_add(count as usize);
         if end > MAX_HEADER_BYTES {
@@ -163,7 +196,7 @@ impl<'a> Cursor<'a> {
         Ok(String::from_utf8_lossy(self.string()?).into_owned())
     }
 
-    /// Reads a value. An array longer than a shape reads as null: it is a vocabulary, which the tokenizer's file has.
+    /// Reads a value. An array counts as long if it is longer than a shape.
     fn value(&mut self, kind: u32, depth: usize) -> Result<Value> {
         Ok(match kind {
             0 => self.number::<u8>()?.into(),
@@ -174,7 +207,7 @@ impl<'a> Cursor<'a> {
             5 => self.number::<i32>()?.into(),
             6 => self.number::<f32>()?.into(),
             7 => (self.number::<u8>()? != 0).into(),
-            8 if depth > 0 => self.string().map(|_| Value::Null)?,
+            8 if depth > 0 && !self.keeps_arrays => self.string().map(|_| Value::Null)?,
             8 => self.text()?.into(),
             9 if depth < MAX_ARRAY_DEPTH => {
                 let (element, count): (u32, u64) = (self.number()?, self.number()?);
@@ -186,6 +219,9 @@ impl<'a> Cursor<'a> {
                 self.items = self.items.saturating_add(count);
                 if self.items > MAX_ARRAY_ITEMS {
                     return Err(format!("is damaged: its metadata has more than the limit of {MAX_ARRAY_ITEMS} items"));
+                }
+                if self.keeps_arrays {
+                    return (0..count).map(|_| self.value(element, depth + 1)).collect();
                 }
                 (0..count).try_for_each(|_| self.value(element, depth + 1).map(drop))?;
                 Value::Null

@@ -101,6 +101,8 @@ pub trait Resolver {
     fn model(&self, name: &str) -> Result<String>;
     fn controlnet(&self, name: &str) -> Result<String>;
     fn lora(&self, name: &str) -> Result<PathBuf>;
+    /// Finds the LoRA that a tag in a prompt names. That is never a path.
+    fn tagged_lora(&self, name: &str) -> Result<PathBuf>;
     fn picture(&self, field: &str, value: &str) -> Result<Picture>;
 }
 
@@ -291,6 +293,7 @@ impl Fields {
             ..base
         };
         steering.add_to(&mut request)?;
+        request.apply_lora_tags(self.lora_scale, |name| names.tagged_lora(name))?;
         let format = self.output_format.as_deref().map(image_format).transpose()?.unwrap_or(defaults.format);
         let has_metadata = self.embed_metadata.unwrap_or(defaults.has_metadata);
         Ok(ImageSpec { request, encoding: Encoding::new(format, has_metadata) })

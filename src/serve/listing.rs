@@ -1,13 +1,14 @@
-//! The lists of models, with what each takes.
+//! The lists of models, with what each takes, and of LoRAs.
 
 use axum::Json;
 use axum::extract::{Path, State};
+use axum::http::Uri;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::Server;
 use super::failure::Failure;
-use super::registry::ServedModel;
+use super::registry::{ServedLora, ServedModel};
 use super::server::Shared;
 use super::throttle::run_blocking;
 use crate::engine::resolve::settings::{GUIDANCE, STEPS};
@@ -35,6 +36,27 @@ pub async fn one_for_openai(State(server): Shared, Path(name): Path<String>) -> 
     run_blocking(move || server.registry.find(Some(&name)).map(named).map(Json)).await
 }
 
+/// Lists the LoRAs that requests may name, as mold does. With `?model=`, it leaves out those for other families.
+pub async fn loras(State(server): Shared, uri: Uri) -> Result<Json<Value>, Failure> {
+    run_blocking(move || {
+        let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+        let model = query.find(|(key, value)| key == "model" && !value.is_empty()).map(|(_, value)| value);
+        let family = server.registry.family(model.as_deref())?;
+        let listed =
+            server.registry.loras()?.into_iter().filter_map(|ServedLora { path, families, bytes, modified }| {
+                let fits = families.is_empty() || families.iter().any(|own| own == family);
+                let family = if fits { family } else { families.first().filter(|_| model.is_none())? };
+                let name = std::path::Path::new(&path).file_stem()?.to_str()?;
+                Some(json!({
+                    "id": path, "name": name, "family": family, "author": null, "path": path, "trained_words": [],
+                    "size_bytes": bytes, "thumbnail_url": null, "added_at": modified,
+                }))
+            });
+        Ok(Json(listed.collect()))
+    })
+    .await
+}
+
 fn named(served: ServedModel) -> Value {
     json!({"id": served.name, "object": "model", "created": 0, "owned_by": "fluxcore"})
 }
@@ -44,7 +66,7 @@ fn sizes(served: &ServedModel) -> &'static [[u32; 2]] {
 }
 
 fn described(server: &Server, served: &ServedModel) -> Value {
-    let ServedModel { name, model, is_installed, tag, add_on } = served;
+    let ServedModel { name, model, is_installed, tag, add_on, .. } = served;
     let (profile, sizes) = (model.kind.profile(), sizes(served));
     let workers = Vec::from_iter(server.pool.statuses().into_iter().filter(|own| own.model.as_ref() == Some(name)));
     let [size, remaining] = tag.as_ref().map_or([0; 2], |(_, entry)| entry.known_bytes);

@@ -1,18 +1,22 @@
 //! A tag's row in a list of models.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+
 use serde::Serialize;
 
+use super::comfy::Transformer;
 use super::{Store, Variants};
 use crate::Result;
-use crate::flux::models::catalogue::Tag;
+use crate::flux::models::catalogue::{File, Model, Tag};
 use crate::flux::models::{Guidance, InputChannels, Kind, Part, Profile};
 
 /// A tag, and how much of it is here. Where mold's API has the same field, it has the same name.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Entry {
     pub name: String,
     pub family: &'static str,
-    pub description: &'static str,
+    pub description: String,
     pub licence: &'static str,
     /// Whether any of the tag's files needs a token.
     pub gated: bool,
@@ -33,13 +37,13 @@ pub struct Entry {
     pub capabilities: Capabilities,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Dimensions {
     pub width: u32,
     pub height: u32,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Capabilities {
     pub guidance: Guidance,
     pub negative_prompt: bool,
@@ -92,18 +96,33 @@ impl Capabilities {
 
 impl Entry {
     pub(crate) fn new(store: &Store, tag: Tag, variants: &Variants) -> Result<Self> {
-        let (model, profile) = (tag.model, tag.model.kind.profile());
-        let components = store.components(tag, variants)?;
-        let files = components.iter().flat_map(|(_, component)| &component.files);
-        let missing = Vec::from_iter(files.clone().filter(|file| store.find(file).is_none()));
+        let files = store.components(tag, variants)?.into_iter().flat_map(|(_, component)| &component.files);
+        Ok(Self::with_files(store, tag, &Vec::from_iter(files), store.files_to_pull(tag, variants)?))
+    }
+
+    /// Describes the tag that lends a transformer of the user's own its defaults, with only the files that it lends too.
+    pub(crate) fn lending_to(store: &Store, path: &Path, transformer: &Transformer) -> Result<Self> {
+        let (tag, variants) =
+            (store.cheapest_tag(Model::like(transformer.kind, transformer.width)), Variants::default());
+        let own = transformer.bundled.iter().chain(&[Part::Transformer]);
+        let mut own = BTreeMap::from_iter(own.map(|&part| (part, path.to_owned())));
+        own.extend(store.stand_ins(tag, &variants, &own)?.paths);
+        let lent = store.components(tag, &variants)?.into_iter().filter(|(part, _)| !own.contains_key(part));
+        let files = Vec::from_iter(lent.flat_map(|(_, component)| &component.files));
+        Ok(Self::with_files(store, tag, &files, files.clone()))
+    }
+
+    fn with_files(store: &Store, tag: Tag, files: &[&File], mut missing: Vec<&File>) -> Self {
+        let (model, profile, files) = (tag.model, tag.model.kind.profile(), files.iter());
+        missing.retain(|file| store.find(file).is_none());
         let sizes = files.clone().map(|file| store.size(file));
         let remaining = missing.iter().map(|file| store.remaining_bytes(file));
         let [default_width, default_height] = profile.recommended_sizes[0];
         let dimensions = profile.recommended_sizes.iter().map(|&[width, height]| Dimensions { width, height });
-        Ok(Self {
+        Self {
             name: tag.to_string(),
             family: profile.family,
-            description: &model.description,
+            description: model.description.clone(),
             licence: &model.licence,
             gated: files.clone().any(|file| file.gated),
             downloaded: missing.is_empty(),
@@ -118,6 +137,6 @@ impl Entry {
             default_height,
             recommended_dimensions: dimensions.collect(),
             capabilities: Capabilities::new(model.kind, tag.add_on()),
-        })
+        }
     }
 }

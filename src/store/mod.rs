@@ -3,6 +3,7 @@
 //! The models folder is by default mold's own, so being in it does not make a file ours. Only a file that has a receipt
 //! is ever removed, and none is ever replaced.
 
+mod comfy;
 mod damage;
 mod listing;
 mod mold;
@@ -15,9 +16,11 @@ mod variants;
 use std::path::{Path, PathBuf};
 
 use self::tags::transformer;
-use crate::flux::models::catalogue::{Component, File, Tag};
+use crate::flux::models::Part;
+use crate::flux::models::catalogue::{Component, File, Model, Tag};
 use crate::io::hub::{Partial, cache};
 use crate::{Error, Options};
+pub(crate) use comfy::{Content, Found, LoraFolder, StandIns, has_weights_extension};
 pub(crate) use listing::{Capabilities, Entry};
 pub(crate) use remove::{Reason, Removal};
 pub(crate) use variants::Variants;
@@ -55,7 +58,19 @@ impl<'a> Store<'a> {
     /// Finds the transformer from which a model that lacks its embedders takes them.
     pub fn embedder_source(&self) -> Option<PathBuf> {
         let mut sources = Tag::all().filter(|tag| EMBEDDER_SOURCES.contains(&tag.model.name.as_str()));
-        sources.find_map(|tag| self.locate(transformer(tag))?.into_iter().next())
+        let installed = sources.clone().find_map(|tag| self.locate(transformer(tag))?.into_iter().next());
+        installed.or_else(|| sources.find_map(|tag| self.copy_of(tag, Part::Transformer, transformer(tag))))
+    }
+
+    /// Returns the tier of `model` whose shared parts need the least download, and then the fewest tokens.
+    pub fn cheapest_tag(&self, model: &'static Model) -> Tag {
+        let cost = |tag: &Tag| {
+            let files = tag.components().skip(1).flat_map(|(_, component)| &component.files);
+            let absent = Vec::from_iter(files.filter(|file| self.find(file).is_none()));
+            let bytes = absent.iter().map(|file| file.bytes).sum::<Option<u64>>();
+            (absent.iter().any(|file| file.gated), bytes.unwrap_or(u64::MAX))
+        };
+        model.tags().min_by_key(cost).expect("every model has a tier")
     }
 
     /// Returns a file's size by the catalogue, or else by the copy that is here, or by its unfinished download.

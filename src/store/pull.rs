@@ -6,12 +6,20 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Instant;
 
-use super::{Store, mold, receipt};
+use super::{StandIns, Store, Variants, mold, receipt};
 use crate::flux::models::catalogue::{File, Tag};
 use crate::io::hub::{Client, Content, Partial, RemoteFile, Report};
 use crate::{ByteSize, Download, Error, ErrorKind, Result};
 
 impl Store<'_> {
+    /// Returns the files that make a tag whole, installed or not, less those of the parts that the user has a copy of.
+    pub fn files_to_pull(&self, tag: Tag, variants: &Variants) -> Result<Vec<&'static File>> {
+        let StandIns { paths, guessed, .. } = self.stand_ins(tag, variants, &BTreeMap::new())?;
+        let components = self.components(tag, variants)?.into_iter();
+        let lacking = components.filter(|(part, _)| !paths.contains_key(part) || guessed.contains(part));
+        Ok(lacking.flat_map(|(_, component)| &component.files).collect())
+    }
+
     /// Downloads those of `files` that are not found, into the models folder.
     pub fn pull(&self, files: &[&File], progress: impl FnMut(Download) -> ControlFlow<()>) -> Result<()> {
         self.fetch_missing(files, progress)?;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::tags::{transformer, usable_files, users};
 use super::{Store, receipt};
+use crate::flux::models::Part;
 use crate::flux::models::catalogue::{File, Tag};
 use crate::io::hub::Partial;
 use crate::{Error, Result};
@@ -49,6 +50,10 @@ impl Store<'_> {
                 notify(Removal::Kept { path, reason: Reason::NotOurs });
             }
         }
+        let copies = tags.iter().filter_map(|&tag| self.copy_of(tag, Part::Transformer, transformer(tag)));
+        BTreeSet::from_iter(copies)
+            .into_iter()
+            .for_each(|path| notify(Removal::Kept { path, reason: Reason::NotOurs }));
         Ok(())
     }
 
@@ -56,8 +61,10 @@ impl Store<'_> {
     /// A ControlNet's or Redux's tag has another's transformer, so some of its add-on must be here as well.
     pub fn has_begun(&self, tag: Tag) -> bool {
         let has_begun = |file| self.find(file).is_some() || Partial::size_for(&self.target(file)).is_some();
-        let add_on = tag.add_on().and_then(|part| tag.component(part));
-        [transformer(tag)].into_iter().chain(add_on).all(|component| component.files.iter().any(has_begun))
+        let mut own = tag.components().filter(|&(part, _)| part == Part::Transformer || Some(part) == tag.add_on());
+        own.all(|(part, component)| {
+            component.files.iter().any(has_begun) || self.copy_of(tag, part, component).is_some()
+        })
     }
 
     /// Deletes a file and its unfinished download. Returns false if another process is downloading the file.

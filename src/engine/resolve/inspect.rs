@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::location::Location;
-use super::lookalikes::likeliest_kind;
 use super::networks::{Networks, load_transformer};
 use super::{ModelCache, ModelFiles, Source};
 use crate::flux::models::adapter::Adapter;
 use crate::flux::models::identify::{self, Identity};
+use crate::flux::models::lookalikes::likeliest_kind;
 use crate::flux::models::{Kind, Part, load};
 use crate::flux::nn::Pretrained;
 use crate::flux::nn::encoder::{ReduxProjector, Siglip};

@@ -10,7 +10,6 @@ mod controls;
 mod image_inputs;
 pub mod inspect;
 mod location;
-mod lookalikes;
 mod model_cache;
 mod model_files;
 mod networks;

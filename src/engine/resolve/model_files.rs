@@ -15,7 +15,7 @@ use crate::flux::models::tokenizer::{Template, Tokenizer};
 use crate::flux::models::{Kind, Part, demo, package, synthetic};
 use crate::flux::nn::{Config, Pretrained};
 use crate::io::{Checkpoint, Stamp};
-use crate::store::{Store, Variants};
+use crate::store::{StandIns, Store, Variants};
 use crate::{Error, ErrorKind, Lora, Request, Result};
 
 pub struct ModelFiles<'a> {
@@ -40,6 +40,8 @@ pub struct ModelFiles<'a> {
     /// The files that are not those that the model's name implies, by the name of their part.
     pub replaced: Vec<(&'static str, PathBuf)>,
     pub warnings: Vec<Message>,
+    /// Why files of the user's own, which have the tensors of a missing part, are not used for it.
+    pub passed_over: Vec<String>,
 }
 
 impl<'a> ModelFiles<'a> {
@@ -50,7 +52,7 @@ impl<'a> ModelFiles<'a> {
         }
         let transformer = given.get(&Part::Transformer).cloned().or(match &source {
             Source::Folder(folder) => Some(package::part_in(folder, Part::Transformer)),
-            Source::Transformer(path) => Some(path.clone()),
+            Source::Transformer(path) | Source::Listed { path, .. } => Some(path.clone()),
             _ => None,
         });
         let Recognised { model, tensors, lacks_embedders, index, bundled, loras, mut warnings } =
@@ -58,7 +60,7 @@ impl<'a> ModelFiles<'a> {
 
         let tag = match source {
             Source::Tag(tag) | Source::Synthetic(tag) => tag,
-            _ => cheapest_tag(model, &store),
+            _ => store.cheapest_tag(model),
         };
         let (mut locations, mut replaced) = (BTreeMap::new(), Vec::new());
         for (part, published) in
@@ -81,8 +83,15 @@ impl<'a> ModelFiles<'a> {
             }
             locations.insert(part, location);
         }
+        let stand_ins = find_stand_ins(&locations, tag, request, &store)?;
+        for (part, path) in stand_ins.paths.into_iter().filter(|(part, _)| !part.is_add_on()) {
+            replaced.retain(|(name, _)| *name != part.name());
+            replaced.push((part.name(), path.clone()));
+            locations.insert(part, Location::Path(path));
+        }
+        warnings.extend(stand_ins.warnings);
         let controlnets = request.controls.iter().map(|control| add_ons::controlnet(control, tag, &source));
-        let controlnets = controlnets.collect::<Result<Vec<_>>>()?;
+        let mut controlnets = controlnets.collect::<Result<Vec<_>>>()?;
         let unused_controlnet = add_ons::of_tag(tag, Part::ControlNet, &source).filter(|_| controlnets.is_empty());
         locations.extend(unused_controlnet.map(|location| (Part::ControlNet, location)));
         let parts = [Part::Redux, Part::ReduxEncoder];
@@ -92,6 +101,16 @@ impl<'a> ModelFiles<'a> {
                 parts.iter().zip([&projector, &encoder]).filter_map(|(part, path)| Some((part.name(), path.clone()?))),
             );
             locations.extend(add_ons::redux(projector, encoder, &source));
+        }
+        let of_controls = controlnets.iter_mut().flatten().map(|(_, location)| (&Part::ControlNet, location));
+        for (&part, location) in locations.iter_mut().filter(|(part, _)| part.is_add_on()).chain(of_controls) {
+            if let Location::Published(files, tag) = *location
+                && let Some(copy) = store.locate(files).is_none().then(|| store.copy_of(tag, part, files)).flatten()
+            {
+                // An image names each control's ControlNet already.
+                replaced.extend((part != Part::ControlNet).then(|| (part.name(), copy.clone())));
+                *location = Location::Path(copy);
+            }
         }
         warnings.extend(given.keys().map(|part| format!("{} has no effect on {}", part.flag(), model.kind).into()));
 
@@ -120,6 +139,7 @@ impl<'a> ModelFiles<'a> {
             embedders,
             replaced,
             warnings,
+            passed_over: stand_ins.passed_over,
         })
     }
 
@@ -149,6 +169,12 @@ impl<'a> ModelFiles<'a> {
         let mut missing = Vec::from_iter(files.filter(|file| self.store.find(file).is_none()));
         missing.dedup();
         missing
+    }
+
+    /// Returns the parts that those files are for.
+    pub fn missing_parts(&self) -> Vec<Part> {
+        let is_missing = |location: &Location| matches!(location, Location::Published(files, _) if self.store.locate(files).is_none());
+        self.locations.iter().filter(|(_, location)| is_missing(location)).map(|(&part, _)| part).collect()
     }
 
     /// Whether a part is the one that the catalogue lists.
@@ -239,15 +265,22 @@ impl<'a> ModelFiles<'a> {
     }
 }
 
-/// Returns the tier of `model` whose shared parts need the least download, and then the fewest tokens.
-fn cheapest_tag(model: &'static Model, store: &Store) -> Tag {
-    let cost = |tag: &Tag| {
-        let files = tag.components().skip(1).flat_map(|(_, component)| &component.files);
-        let absent = Vec::from_iter(files.filter(|file| store.find(file).is_none()));
-        let bytes = absent.iter().map(|file| file.bytes).sum::<Option<u64>>();
-        (absent.iter().any(|file| file.gated), bytes.unwrap_or(u64::MAX))
-    };
-    model.tags().min_by_key(cost).expect("every model has a tier")
+/// Looks among the user's own files for the parts that would come from the catalogue.
+fn find_stand_ins(
+    locations: &BTreeMap<Part, Location>,
+    tag: Tag,
+    request: &Request,
+    store: &Store,
+) -> Result<StandIns> {
+    let mut given = BTreeMap::new();
+    for (&part, location) in locations {
+        match location {
+            Location::Path(path) => _ = given.insert(part, path.clone()),
+            Location::Published(..) => {}
+            Location::Demo | Location::Synthetic(_) | Location::ShapesOnly(_) => return Ok(StandIns::default()),
+        }
+    }
+    store.stand_ins(tag, &Variants::of(request), &given)
 }
 
 fn find_embedder_source(source: &Source, request: &Request, store: &Store) -> Result<PathBuf> {

@@ -4,13 +4,13 @@
 use std::path::{Path, PathBuf};
 
 use super::Source;
-use super::lookalikes::{control_kind, editing_kind, is_named_like_base, is_named_like_dev, own_name};
 use crate::base::message::{Message, Setting, message};
 use crate::flux::models::adapter::Adapter;
 use crate::flux::models::catalogue::Model;
 use crate::flux::models::identify::{self, Identity};
 use crate::flux::models::index::PipelineIndex;
 use crate::flux::models::load::TransformerInfo;
+use crate::flux::models::lookalikes::{control_kind, editing_kind, is_named_like_base, is_named_like_dev, own_name};
 use crate::flux::models::{Kind, Part, demo};
 use crate::io::Checkpoint;
 use crate::{Error, Lora, Request, Result};
@@ -79,7 +79,7 @@ impl Recognised {
         let tagged = match source {
             Source::Tag(tag) | Source::Synthetic(tag) => Some(tag.model),
             Source::Demo => Some(Model::like(Kind::Klein, width)),
-            Source::Folder(_) | Source::Transformer(_) => None,
+            Source::Folder(_) | Source::Transformer(_) | Source::Listed { .. } => None,
         };
 
         let fits = |kind: &Kind| kind.by_tensors() == tensors;

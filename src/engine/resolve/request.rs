@@ -1,6 +1,7 @@
 //! A request with its defaults filled in, its networks open and its pictures decoded.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 
 use super::adapters::LoadedAdapters;
 use super::calibration::{calibrated_format, check_calibration};
@@ -9,6 +10,7 @@ use super::image_inputs::ImageInputs;
 use super::networks::Networks;
 use super::settings::{Settings, step_cache_warning};
 use super::{ModelCache, ModelFiles, Source, controls, sigmas};
+use crate::base::lock;
 use crate::base::message::{Message, message};
 use crate::expand::{self, Question};
 use crate::flux::models::adapter::Adapter;
@@ -84,7 +86,11 @@ impl ResolvedRequest {
         let is_demo = matches!(model_files.source, Source::Demo);
         let introduction = (*model.tokenizer).as_ref().filter(|_| is_demo).map(demo::introduction);
         let replaced = model_files.replaced.iter().map(|(part, path)| format!("{part}: {}", path.display()));
-        let notes = introduction.into_iter().chain(replaced).chain(adapters.notes.clone()).collect();
+        let listed = match &model_files.source {
+            Source::Listed { path, .. } => Some(format!("model: {}", path.display())),
+            _ => None,
+        };
+        let notes = introduction.into_iter().chain(listed).chain(replaced).chain(adapters.notes.clone()).collect();
 
         for (index, pixels) in controls.into_iter().enumerate() {
             let applied = &mut parameters.controls[index];
@@ -132,6 +138,10 @@ impl ResolvedRequest {
         model_files.embedders.clone().transpose()?;
         request.loras.iter().try_for_each(|lora| Adapter::open(&lora.path).map(drop))?;
         let missing = model_files.missing();
+        // Each job of a batch comes this way.
+        static TOLD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        let news = model_files.passed_over.iter().filter(|&text| lock(&TOLD).insert(text.clone()));
+        news.for_each(|text| log::warn!("{text}"));
         if let Source::Tag(tag) = model_files.source
             && model_files.is_published(Part::Transformer)
         {

@@ -6,6 +6,7 @@ use super::image_inputs::ImageInputs;
 use super::range::within;
 use super::{ModelFiles, Source, sigmas};
 use crate::api::Preferences;
+use crate::api::lora_tags::first_tag;
 use crate::base::message::{Message, Setting, message};
 use crate::flux::models::{Canvas, Guidance, InputChannels, Profile, Sampling, demo, edit};
 use crate::{Error, Lora, Request, Result, boxes};
@@ -124,16 +125,13 @@ pub(super) fn step_cache_warning(threshold: f32, steps: usize) -> Option<Message
 }
 
 pub fn check_prompt(name: Message, prompt: &str) -> Result<()> {
-    let lower = prompt.to_ascii_lowercase();
-    let tag_at = |start: &str| Some(&prompt[lower.find(start)?..]).filter(|rest| rest.contains('>'));
-    let tag = tag_at("<lora:").or_else(|| tag_at("<lyco:"));
     let fault = if prompt.len() > Request::MAX_PROMPT_BYTES {
         format!("is longer than the limit of {} bytes. Shorten it", Request::MAX_PROMPT_BYTES).into()
     } else if prompt.contains('\0') {
         "contains a NUL byte. Give it as plain text".into()
-    } else if let Some(tag) = tag.and_then(|rest| rest.split_inclusive('>').next()) {
-        let lora = Setting::LORA;
-        message!("holds the tag {tag:?}, which would be read as words. Take it out, and name the adapter with {}", lora)
+    } else if let Some(tag) = first_tag(prompt).map(|tag| &prompt[tag]) {
+        let cause = "which would be read as words. A tag counts only in the prompt itself, and with --lora-dir";
+        message!("holds the tag {tag:?}, {cause}. Otherwise take it out, and name the adapter with {}", Setting::LORA)
     } else {
         return Ok(());
     };

@@ -6,6 +6,7 @@ use crate::Result;
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::index::PipelineIndex;
 use crate::flux::models::{demo, package};
+use crate::store::{Store, has_weights_extension};
 
 pub enum Source {
     Tag(Tag),
@@ -13,6 +14,11 @@ pub enum Source {
     Folder(PathBuf),
     /// A transformer, or an all-in-one checkpoint. The rest comes from the tag that it most resembles.
     Transformer(PathBuf),
+    /// Such a file in ComfyUI's or Forge's folders, with the name that `list` shows.
+    Listed {
+        path: PathBuf,
+        name: String,
+    },
     /// The model inside this binary.
     Demo,
     /// A tag with generated weights.
@@ -20,9 +26,19 @@ pub enum Source {
 }
 
 impl Source {
+    /// Also knows the names of the files in the models folder. A tag, and a path that exists, come before those.
+    pub fn find(model: &str, store: &Store) -> Result<Self> {
+        let source = Self::new(model);
+        if !matches!(source, Ok(Self::Transformer(_)) | Err(_)) {
+            return source;
+        }
+        let (scan, path) = (store.scan()?, Path::new(model));
+        let found = if path.exists() { scan.at(path) } else { scan.model(model)? };
+        found.map_or(source, |found| Ok(Self::Listed { path: found.file.path.clone(), name: found.name.clone() }))
+    }
+
     pub fn new(model: &str) -> Result<Self> {
-        let path = PathBuf::from(model);
-        let is_weights = path.extension().is_some_and(|extension| extension == "gguf" || extension == "safetensors");
+        let (path, is_weights) = (PathBuf::from(model), has_weights_extension(model));
         match Tag::parse(model) {
             Ok(tag) => Ok(Self::Tag(tag)),
             Err(_) if model == demo::NAME => Ok(Self::Demo),
@@ -36,6 +52,7 @@ impl Source {
     pub fn name(&self) -> String {
         match self {
             Self::Tag(tag) => tag.to_string(),
+            Self::Listed { name, .. } => name.clone(),
             Self::Demo => demo::NAME.to_owned(),
             Self::Synthetic(tag) => format!("{tag} (synthetic)"),
             Self::Folder(path) | Self::Transformer(path) => {

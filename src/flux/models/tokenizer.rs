@@ -1,11 +1,12 @@
 //! From a prompt to the tokens that each text encoder was trained on.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde_json::json;
 
-use super::Part;
+use super::{Part, gguf_tokenizer};
 use crate::base::files;
 use crate::flux::nn::Config;
 use crate::flux::nn::encoder::Tokens;
@@ -52,6 +53,10 @@ impl Template {
     pub fn padded(&self, tokens: usize, limit: usize) -> usize {
         self.pad_multiple.map_or(limit, |multiple| tokens.max(1).next_multiple_of(multiple).min(limit))
     }
+
+    fn fix(&self) -> String {
+        format!("Pass {}'s tokenizer.json with {}", self.encoder, self.part.flag())
+    }
 }
 
 pub struct Tokenizer {
@@ -67,14 +72,21 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// `path` is a `tokenizer.json`, CLIP's `vocab.json`, or the folder of either. Its ids must be below `vocabulary`.
+    /// `path` is a `tokenizer.json`, CLIP's `vocab.json`, the folder of either, or an encoder's GGUF file. Its ids must be
+    /// below `vocabulary`.
     pub fn open(path: &Path, template: &'static Template, vocabulary: usize, config: &Config) -> Result<Self> {
         let mut path = if path.is_dir() { path.join("tokenizer.json") } else { path.to_owned() };
         if template.part == Part::ClipTokenizer && !path.exists() && path.with_file_name("vocab.json").exists() {
             path.set_file_name("vocab.json");
         }
         let in_pieces = template.part == Part::ClipTokenizer && path.ends_with("vocab.json");
-        let json = if in_pieces { assemble_clip(&path) } else { files::read_text(&path) }?;
+        let json = if in_pieces {
+            assemble_clip(&path)
+        } else if is_gguf(&path) {
+            gguf_tokenizer::read(&path, &template.fix())
+        } else {
+            files::read_text(&path)
+        }?;
         Self::parse(path, &json, template, vocabulary, config)
     }
 
@@ -106,9 +118,7 @@ impl Tokenizer {
         // transformers writes 1e30 for no limit.
         let max_length = config.get::<f64>("model_max_length")?.map(|length| (length as usize).max(2));
 
-        let (encoder, flag) = (template.encoder, template.part.flag());
-        let refuse =
-            |cause: String| Error::file(&path, format_args!("{cause}. Pass {encoder}'s tokenizer.json with {flag}"));
+        let refuse = |cause: String| Error::file(&path, cause).and(template.fix());
         let unreadable = |error| refuse(format!("is not a usable tokenizer: {error}"));
 
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(unreadable)?;
@@ -164,6 +174,11 @@ impl Tokenizer {
         }
         Ok(Tokens { ids, real, dropped: encoding.len() - kept, unknown })
     }
+}
+
+fn is_gguf(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    files::open(path).is_ok_and(|mut file| file.read_exact(&mut magic).is_ok()) && magic == *b"GGUF"
 }
 
 /// Builds the `tokenizer.json` that a FLUX.1 pipeline lacks, from its `vocab.json` and the `merges.txt` beside it.

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use crate::flux::models::Kind;
-use crate::flux::models::index::PipelineIndex;
+use super::Kind;
+use super::index::PipelineIndex;
 use crate::io::Checkpoint;
 
 /// Returns the lower-case names of a file and of the two folders above it, nearest first. The telling one may be a
