@@ -3,6 +3,7 @@
 mod boxes;
 mod expand_options;
 mod image;
+pub(crate) mod lora_tags;
 mod options;
 mod parameters;
 mod pictures;

@@ -25,10 +25,8 @@ impl Identity {
             PathBuf::from_iter(path.components().filter(|part| *part != Component::CurDir)).display().to_string()
         };
         let model = if Tag::parse(model).is_ok() { set.model.clone() } else { plain(model.as_ref()) };
-        let paths: Vec<String> = match &fields.loras {
-            Some(named) => named.iter().map(|lora| plain(lora.path.as_ref())).collect(),
-            None => request.loras.iter().map(|lora| plain(&lora.path)).collect(),
-        };
+        let mut paths = Vec::from_iter(fields.loras.iter().flatten().map(|lora| plain(lora.path.as_ref())));
+        paths.extend(request.loras.iter().skip(paths.len()).map(|lora| plain(&lora.path)));
         let weights = json!([model, set.precision, paths, Vec::from_iter(set.loras.iter().map(|lora| lora.scale))]);
         let digests =
             |all: &[Picture]| Vec::from_iter(all.iter().map(|one| format!("{:x}", Sha256::digest(one.bytes()))));

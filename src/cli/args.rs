@@ -277,7 +277,7 @@ impl RenderArgs {
         options.text_encoders_on_cpu = self.device_text_encoders == Some(Place::Cpu);
         (base.step_cache, base.fast) = (self.step_cache, self.fast);
         (base.sigmas, base.shift) = (self.sigmas, self.shift);
-        let steering = self.edit.add_to(&mut base)?;
+        let steering = self.edit.add_to(&mut base, &mut options)?;
         Ok((
             Request { negative_prompt, width, height, steps, guidance, seed, precision, dev_padding, ..base },
             steering,

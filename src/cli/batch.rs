@@ -20,7 +20,7 @@ pub fn batch(args: BatchArgs) -> Result<()> {
     host.defaults.request.batch = args.batch;
     let (engine, folder) = (&host.engine, Folder::new(&args.out_dir, args.overwrite));
 
-    let jobs = Jobs::read(&args.jobs, host.defaults.clone())?;
+    let jobs = Jobs::read(&args.jobs, host.defaults.clone())?.with_folders(engine.options())?;
     folder.check(&args.jobs)?;
     let WorkList { mut units, inputs, .. } = jobs.work_list(engine, |missing| {
         if args.check {

@@ -68,10 +68,6 @@ pub struct ServeArgs {
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     pub queue_size: u16,
 
-    /// The folder whose LoRAs requests may name [default: none]
-    #[arg(long, value_name = "DIR")]
-    pub lora_dir: Option<PathBuf>,
-
     /// Seconds that a client may take over its headers, or stay silent while it sends or receives
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=3600))]
     pub client_timeout: u64,

@@ -20,7 +20,7 @@ pub fn pull(args: PullArgs) -> Result<()> {
 
     let mut files = Vec::new();
     for &tag in &tags {
-        files.extend(store.components(tag, &variants)?.into_iter().flat_map(|(_, component)| &component.files));
+        files.extend(store.files_to_pull(tag, &variants)?);
     }
     download(&options, &files)?;
     for tag in tags {

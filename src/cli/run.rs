@@ -6,7 +6,7 @@ use clap::ArgMatches;
 use clap::parser::ValueSource;
 
 use super::args::RunArgs;
-use super::{config, model_word, run_local, run_remote, server_flags};
+use super::{config, edit_args, model_word, run_local, run_remote, server_flags};
 use crate::base::files;
 use crate::{DeviceChoice, Error, Request, Result};
 
@@ -15,7 +15,7 @@ pub fn run(args: RunArgs, matches: &ArgMatches) -> Result<()> {
     let is_local = args.local && (is_typed("local") || !is_typed("host"));
     let client = (args.server.host.is_some() && !is_local).then(|| args.server.client()).transpose()?;
 
-    let (model, words) = model_word::split(&args.words, args.model.as_deref())?;
+    let (model, words) = model_word::split(&args.words, args.model.as_deref(), &args.render)?;
     let (is_picture_piped, needs_prompt) = (args.render.edit.piped() > 0, !args.render.edit.steering.has_redux());
     let reads_prompt = words.is_empty() && (needs_prompt || !is_picture_piped && !io::stdin().is_terminal());
     if reads_prompt && is_picture_piped {
@@ -30,6 +30,7 @@ pub fn run(args: RunArgs, matches: &ArgMatches) -> Result<()> {
     let is_any_gpu = args.render.device.device.is_any_gpu;
     let (mut request, mut options) = args.render.resolve(&model, &prompt)?;
     config::prefer(&mut request);
+    edit_args::apply_lora_tags(&mut request, &options, client.is_some())?;
     args.prompt.or_expanding(config::get().expands()).add_to(&mut request, &mut options);
     (request.batch, options.memory.renders_once) = (args.batch, args.batch == 1);
     if let Some(client) = client {

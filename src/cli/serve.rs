@@ -19,7 +19,7 @@ pub fn serve(args: ServeArgs, matches: &clap::ArgMatches) -> Result<()> {
     let access = AccessPolicy::new(keys, args.cors_origin.as_deref(), args.rate_limit)?;
     let host = args.host.resolve()?;
     let devices = host.devices()?;
-    let registry = ModelRegistry::new(host.engine, host.defaults, args.lora_dir.as_deref())?;
+    let registry = ModelRegistry::new(host.engine, host.defaults)?;
 
     // The port is bound before the devices, which may take minutes to open.
     let failed = |error| Error::io(format_args!("cannot listen on {address}: {error}. Change --port or --bind"));

@@ -71,8 +71,7 @@ impl Engine {
             return Ok(());
         }
         let store = self.store();
-        let components = store.components(Tag::parse(model)?, &Variants::default())?;
-        store.pull(&Vec::from_iter(components.iter().flat_map(|(_, component)| &component.files)), progress)
+        store.pull(&store.files_to_pull(Tag::parse(model)?, &Variants::default())?, progress)
     }
 
     pub(crate) fn options(&self) -> &Options {
@@ -84,7 +83,7 @@ impl Engine {
     }
 
     pub(crate) fn model_files(&self, request: &Request) -> Result<ModelFiles<'_>> {
-        ModelFiles::new(Source::new(&request.model)?, request, self.store())
+        ModelFiles::new(Source::find(&request.model, &self.store())?, request, self.store())
     }
 
     /// Checks all that can be checked before a download, and returns the model's name and the files to download.

@@ -20,6 +20,7 @@ pub(crate) mod web;
 
 pub use checkpoint::{Checkpoint, OTHER_FILE};
 pub use file::{MappedFile, Stamp};
+pub use gguf::gguf_metadata;
 pub use header::is_companion;
 pub use picture::{Margins, MaskMarks, Picture};
 pub use ram::Ram;

@@ -183,7 +183,8 @@ fn next_action(shared: &Shared, index: usize) -> Option<Action> {
             let (status, parameters) = (&mut state.statuses[index], &entry.task.job.parameters);
             if status.weights.as_ref() != Some(&entry.weights) {
                 let place = status.gpu.map_or("the CPU".into(), |ordinal| format!("GPU {ordinal}"));
-                log::info!("loading {} on {place}", parameters.model);
+                let parts = parameters.replaced.iter().map(|(part, name)| format!(", {part} {name}"));
+                log::info!("loading {} on {place}{}", parameters.model, String::from_iter(parts));
             }
             let model = parameters.model.clone();
             let started_unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;

@@ -91,7 +91,9 @@ fn check_finite(request: &Request) -> Result<()> {
 
 /// A server offers a file or a folder under the last part of its path.
 pub fn served_name(model: &str) -> String {
-    Source::new(model).map_or_else(|_| model.into(), |source| source.name())
+    // A name that is no path here may be one that the server lists, with its folder.
+    let is_name = |source: &Source| matches!(source, Source::Transformer(path) if path.is_relative() && !path.exists());
+    Source::new(model).ok().filter(|source| !is_name(source)).map_or_else(|| model.into(), |source| source.name())
 }
 
 fn name(value: &impl ValueEnum) -> Value {

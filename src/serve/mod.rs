@@ -45,6 +45,7 @@ impl Server {
             .route("/api/generate/stream", post(mold::stream))
             .route(crate::remote::ROUTE, post(run::run))
             .route("/api/models", get(listing::for_mold))
+            .route("/api/loras", get(listing::loras))
             .route("/api/models/load", post(mold::load))
             .route("/api/models/unload", delete(mold::unload))
             .route("/api/models/pull", post(mold::pull))

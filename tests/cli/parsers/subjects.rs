@@ -116,7 +116,7 @@ pub fn jobs(bytes: &[u8]) -> bool {
 /// finds its queue full, since that has no places, and never blames itself.
 pub fn request(bytes: &[u8]) -> bool {
     static SERVER: LazyLock<(axum::Router, tokio::runtime::Runtime)> = LazyLock::new(|| {
-        let registry = ModelRegistry::new(engine(), defaults(), None).unwrap();
+        let registry = ModelRegistry::new(engine(), defaults()).unwrap();
         let pool = Pool::open(&registry.engine, &[DeviceChoice::Cpu], 0).unwrap();
         let server = Server::new(registry, pool, AccessPolicy::new(None, None, None).unwrap(), Duration::from_secs(60));
         (Arc::new(server).routes(), tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap())

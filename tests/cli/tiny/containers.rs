@@ -66,6 +66,8 @@ pub enum Field {
     Text(&'static str),
     Texts(Vec<String>),
     Shape(Vec<usize>),
+    Floats(Vec<f32>),
+    Bytes(Vec<u8>),
 }
 
 pub fn gguf(checkpoint: &Checkpoint, metadata: &[(&str, Field)]) -> Vec<u8> {
@@ -78,6 +80,11 @@ pub fn gguf(checkpoint: &Checkpoint, metadata: &[(&str, Field)]) -> Vec<u8> {
             Field::Float(value) => file.u32(6).u32(value.to_bits()),
             Field::Text(text) => file.u32(8).text(text),
             Field::Texts(texts) => texts.iter().fold(file.u32(9).u32(8).u64(texts.len()), |file, text| file.text(text)),
+            Field::Floats(all) => all.iter().fold(file.u32(9).u32(6).u64(all.len()), |file, x| file.u32(x.to_bits())),
+            Field::Bytes(bytes) => {
+                file.u32(9).u32(0).u64(bytes.len()).0.extend(bytes);
+                &mut file
+            }
             Field::Shape(sizes) => {
                 sizes.iter().fold(file.u32(9).u32(5).u64(sizes.len()), |file, &size| file.u32(size as u32))
             }
