@@ -5,6 +5,7 @@ mod expand_options;
 mod format;
 mod image;
 mod infotext;
+pub(crate) mod lora_tags;
 mod options;
 mod parameters;
 mod pictures;

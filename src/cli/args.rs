@@ -270,6 +270,17 @@ pub struct RenderArgs {
 }
 
 impl RenderArgs {
+    /// Returns options that have only the folders in which names are looked up.
+    pub fn folders(&self) -> Options {
+        let defaults = config::default_options();
+        Options {
+            models_dir: self.files.store.models_dir.clone().unwrap_or(defaults.models_dir),
+            cache_dir: self.device.cache_dir.clone().or(defaults.cache_dir),
+            lora_dir: self.edit.lora_dir.clone(),
+            ..defaults
+        }
+    }
+
     pub fn resolve(self, model: &str, prompt: &str) -> Result<(Request, Options)> {
         let (mut request, steering, options) = self.resolve_apart(model, prompt)?;
         steering.add_to(&mut request).map(|()| (request, options))
@@ -286,7 +297,7 @@ impl RenderArgs {
         options.text_encoders_on_cpu = self.device_text_encoders == Some(Place::Cpu);
         (base.step_cache, base.fast) = (self.step_cache, self.fast);
         (base.sigmas, base.shift) = (self.sigmas, self.shift);
-        let steering = self.edit.add_to(&mut base)?;
+        let steering = self.edit.add_to(&mut base, &mut options)?;
         Ok((
             Request { negative_prompt, width, height, steps, guidance, seed, precision, dev_padding, ..base },
             steering,

@@ -19,7 +19,7 @@ pub fn serve(args: ServeArgs, matches: &clap::ArgMatches) -> Result<()> {
     let access = AccessPolicy::new(keys, args.cors_origin.as_deref(), args.rate_limit)?;
     let host = args.host.resolve()?;
     let devices = host.devices()?;
-    let registry = ModelRegistry::new(host.engine, host.defaults, args.lora_dir.as_deref())?;
+    let registry = ModelRegistry::new(host.engine, host.defaults)?;
 
     if let (true, (name, false, _)) = (args.preload, registry.default_model()) {
         let cause = format!("--preload: the default model, {name}, is not installed");

@@ -193,7 +193,8 @@ fn next_action(shared: &Shared, index: usize) -> Option<Action> {
             let start = Start { gpu: status.gpu, holds_model: status.weights.as_ref() == Some(&entry.weights) };
             if !start.holds_model {
                 let place = status.gpu.map_or("the CPU".into(), |ordinal| format!("GPU {ordinal}"));
-                log::info!("loading {} on {place}", parameters.model);
+                let parts = parameters.replaced.iter().map(|(part, name)| format!(", {part} {name}"));
+                log::info!("loading {} on {place}{}", parameters.model, String::from_iter(parts));
             }
             let model = parameters.model.clone();
             let started_unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;

@@ -55,6 +55,9 @@ fn table() -> Vec<Route> {
             .gives(JSON, schema::<mold_expand::Expansion>),
         Route::new(GET, "/api/models", listing::for_mold, "List every model, with what it can do")
             .gives(JSON, schema::<Vec<Object>>),
+        Route::new(GET, "/api/loras", listing::loras, "List the LoRAs that requests may name")
+            .query("model")
+            .gives(JSON, schema::<Vec<Object>>),
         Route::new(POST, "/api/models/load", mold::load, "Load a model")
             .takes(JSON, schema::<mold::Target>)
             .gives(TEXT, schema::<String>),

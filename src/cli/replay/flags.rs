@@ -8,11 +8,12 @@ use clap::ArgMatches;
 use clap::parser::ValueSource;
 
 use super::search::Search;
-use crate::Result;
 use crate::cli::record::{self, Record};
-use crate::engine::resolve::Source;
+use crate::engine::resolve::{ModelFiles, Source};
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::demo;
+use crate::store::{Store, has_weights_extension};
+use crate::{Request, Result};
 
 /// The flags that an image decides, whether or not it records a value for them.
 const RECORDED: &str = "model width height steps sigmas shift guidance negative_prompt no_negative fast precision \
@@ -52,6 +53,7 @@ pub fn long(id: &str) -> String {
 pub struct Flags<'a> {
     pub record: &'a Record,
     pub search: Search<'a>,
+    pub store: Store<'a>,
     /// The command line as it was typed.
     pub typed: &'a ArgMatches,
     pub is_remote: bool,
@@ -160,6 +162,21 @@ impl Flags<'_> {
         }
     }
 
+    /// Adds the recorded model, and returns it as `--model` has it.
+    pub fn add_model(&mut self) -> Result<String> {
+        let name = &self.record.model;
+        let is_listed =
+            || matches!(self.store.listed_model(name), Ok(Some(own)) if own == *name || !has_weights_extension(name));
+        let model = match Tag::parse(name) {
+            Err(_) if name != demo::NAME && is_listed() => self.store.listed_model(name)?.unwrap_or_default(),
+            // A server may list its model with a folder. Such a name must not lead to a file here.
+            Err(_) if self.is_remote && name.contains('/') && !Path::new(name).exists() => name.clone(),
+            _ => self.model(name, "--model")?,
+        };
+        self.push("model", &model);
+        Ok(model)
+    }
+
     /// Returns a model or a ControlNet as `flag` would give it.
     pub fn model(&self, name: &str, flag: &str) -> Result<String> {
         // A tag is recorded with its tier, so its other spellings are the names of files.
@@ -172,11 +189,12 @@ impl Flags<'_> {
     }
 
     /// Gives the model its recorded parts. Returns the name that each part must have, unless the user has chosen it.
-    pub fn add_parts(&mut self) -> Result<BTreeMap<String, Option<String>>> {
+    pub fn add_parts(&mut self, model: &str) -> Result<BTreeMap<String, Option<String>>> {
         let (record, mut expected) = (self.record, BTreeMap::new());
         if let Some(part) = record.replaced.keys().find(|part| PARTS.iter().all(|known| known.0 != *part)) {
             return Err(record::damaged(self.search.image, format_args!("no model has a part {part:?}")));
         }
+        let picked = open(&Request::new(model, ""), self.store).map(|files| files.replaced).unwrap_or_default();
         for (part, id, variant_id) in PARTS {
             if self.is_typed(id) || variant_id.is_some_and(|id| self.is_typed(id)) {
                 continue;
@@ -185,6 +203,10 @@ impl Flags<'_> {
             expected.insert(part.into(), name.cloned());
             // Only its operator chooses a server's parts.
             let Some(name) = name.filter(|_| !self.is_remote) else { continue };
+            // ComfyUI keeps its tokenizers outside the folders that are searched, and the engine finds them again.
+            if part.ends_with("tokenizer") && picked.iter().any(|(own, path)| *own == part && path.ends_with(name)) {
+                continue;
+            }
             match (self.search.weights(name, &long(id)), variant_id.zip(variant_with(name))) {
                 (Ok(Some(path)), _) => self.push(id, path),
                 (_, Some((id, variant))) => self.push(id, variant),
@@ -198,9 +220,9 @@ impl Flags<'_> {
     }
 }
 
-/// Returns whether a typed model is the one that has this recorded name.
-pub fn is_model_named(model: &str, name: &str) -> bool {
-    Source::new(model).is_ok_and(|source| source.name() == name)
+/// Returns a request's files. Any fault in them is reported when they are opened for the render.
+pub fn open<'a>(request: &Request, store: Store<'a>) -> Option<ModelFiles<'a>> {
+    ModelFiles::new(Source::find(&request.model, &store).ok()?, request, store).ok()
 }
 
 /// Returns the published variant of an encoder whose file has this name.

@@ -20,6 +20,7 @@ use super::commands::command;
 use super::original::Original;
 use super::record::{self, Record, RecordedControl};
 use super::{config, model_word, picture_arg, variables};
+use crate::api::lora_tags::first_tag;
 use crate::engine::resolve::settings::check_prompt;
 use crate::engine::resolve::{ModelFiles, Source};
 use crate::store::Store;
@@ -41,14 +42,8 @@ pub struct Replay {
 }
 
 impl Replay {
-    /// Reads the image at `path`, and adds its settings to `args`. Weights are also looked for under `libraries`.
-    pub fn new(
-        path: &Path,
-        args: &mut RunArgs,
-        typed: &ArgMatches,
-        libraries: Vec<PathBuf>,
-        is_remote: bool,
-    ) -> Result<Self> {
+    /// Reads the image at `path`, and adds its settings to `args`.
+    pub fn new(path: &Path, args: &mut RunArgs, typed: &ArgMatches, is_remote: bool) -> Result<Self> {
         if picture_arg::is_stdin(path) && args.render.edit.piped() > 0 {
             return Err(Error::request("only one picture can be read from stdin. Name a file for the others"));
         }
@@ -60,29 +55,35 @@ impl Replay {
         let Original { image, record } = &original;
 
         let (model, prompt) =
-            model_word::split(&args.words, args.model.as_deref().filter(|_| is_typed(typed, "model")))?;
+            model_word::split(&args.words, args.model.as_deref().filter(|_| is_typed(typed, "model")), &args.render)?;
         let (has_model, has_prompt) = (model.is_some(), !prompt.is_empty());
-        let keeps_model = model.is_none_or(|model| flags::is_model_named(model, &record.model));
+        let folders = args.render.folders();
+        let store = Store::new(&folders);
+        let is_recorded = |source: Source| source.name() == record.model;
+        let keeps_model = model.is_none_or(|model| {
+            Source::find(model, &store).is_ok_and(is_recorded) || Source::new(model).is_ok_and(is_recorded)
+        });
         if !has_prompt {
             // A tag in it must not be taken for an adapter.
             check_prompt("its prompt".into(), &record.prompt)
                 .map_err(|error| image.error(error.to_string()).and("Type the new prompt beside --from"))?;
         }
 
+        let libraries = [folders.models_dir.clone()].into_iter().chain(folders.lora_dir.clone()).collect();
         let search = Search { image, configured: configured_files(typed), libraries };
-        let mut flags = Flags { record, search, typed, is_remote, words: vec![] };
-        if !has_model {
-            let model = flags.model(&record.model, "--model")?;
-            flags.words.push(format!("--model={model}").into());
-        }
-        let parts = if keeps_model { flags.add_parts()? } else { BTreeMap::new() };
+        let mut flags = Flags { record, search, store, typed, is_remote, words: vec![] };
+        let model = model.map_or_else(|| flags.add_model(), |model| Ok(model.into()))?;
+        let parts = if keeps_model { flags.add_parts(&model)? } else { BTreeMap::new() };
         if !keeps_model && !record.replaced.is_empty() {
             let parts = Vec::from_iter(record.replaced.values().cloned()).join(", ");
             log::warn!("another model brings its own parts, so these are not used: {parts}");
         }
         flags.add_numbers();
         flags.add_pictures()?;
-        flags.add_loras()?;
+        // A typed prompt's tags replace the adapters, as `--lora` does. One would otherwise be applied twice.
+        if first_tag(&prompt.join(" ")).is_none() {
+            flags.add_loras()?;
+        }
         let controlnet = |control: &RecordedControl| {
             let name = control.model.as_ref().filter(|_| !is_typed(typed, "control_model"));
             name.map(|name| flags.model(name, "--control-model")).transpose()
@@ -122,10 +123,7 @@ impl Replay {
         let is_same = |path: &PathBuf| record.replaced.get("transformer").is_some_and(|name| path.ends_with(name));
         let keeps_kind = !is_typed(&self.typed, "kind") && request.transformer.as_ref().is_none_or(is_same);
         request.kind = request.kind.or(record.kind.filter(|_| keeps_kind));
-        let open =
-            |request: &Request| ModelFiles::new(Source::new(&request.model).ok()?, request, Store::new(options)).ok();
-        // Any fault in the files is reported when they are opened for the render.
-        let files = open(request);
+        let files = flags::open(request, Store::new(options));
         if keeps_kind && request.kind.is_none() {
             record.kind = unrecorded_kind(record, files.as_ref());
             request.kind = record.kind;

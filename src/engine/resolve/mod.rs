@@ -11,7 +11,6 @@ mod expected_parts;
 mod image_inputs;
 pub mod inspect;
 mod location;
-mod lookalikes;
 mod model_cache;
 mod model_files;
 mod networks;
