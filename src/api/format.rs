@@ -1,6 +1,7 @@
 //! The file formats of images.
 
-use crate::io::image::JPEG_QUALITY;
+use crate::Result;
+use crate::io::image::{JPEG_QUALITY, check_webp_size};
 
 /// A file format for images.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,5 +40,10 @@ pub(crate) struct Encoding {
 impl Encoding {
     pub fn new(format: ImageFormat, has_metadata: bool) -> Self {
         Self { format, jpeg_quality: JPEG_QUALITY, has_metadata }
+    }
+
+    /// Refuses a size that the format cannot hold, before it is rendered.
+    pub fn check_size(self, width: u32, height: u32) -> Result<()> {
+        if self.format == ImageFormat::WebP { check_webp_size(width, height) } else { Ok(()) }
     }
 }

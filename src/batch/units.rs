@@ -158,6 +158,7 @@ impl Jobs {
         let mut first_hint = None;
         self.for_each(|line, fields, spec| {
             let Some(job) = prepare(&spec.request)? else { return Ok(()) };
+            spec.encoding.check_size(job.parameters.width, job.parameters.height)?;
             for warning in &job.warnings {
                 warnings.entry(warning.spell(Audience::JobFile)).or_default().push(line);
             }

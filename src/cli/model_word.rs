@@ -7,7 +7,8 @@ use super::{config, mold, variables};
 use crate::engine::resolve::is_pipeline;
 use crate::flux::models::catalogue::{DEFAULT_MODEL, Tag};
 use crate::flux::models::demo;
-use crate::store::Store;
+use crate::remote::Client;
+use crate::store::{Store, has_weights_extension};
 use crate::{Error, Result};
 
 /// Returns the model that the first word or `--model` names, if either does, and the words of the prompt.
@@ -15,11 +16,12 @@ pub fn split<'a>(
     words: &'a [String],
     flag: Option<&'a str>,
     args: &RenderArgs,
+    server: Option<&Client>,
 ) -> Result<(Option<&'a str>, &'a [String])> {
     // A variable names the model of every run, so it does not show that this one starts with its prompt.
     let typed = flag.filter(|model| variables::source_of("model", model).is_none());
     let is_model = match words.split_first() {
-        Some((first, rest)) => names_a_model(first) || names_a_file(first, rest, typed.is_some(), args)?,
+        Some((first, rest)) => names_a_model(first) || names_a_file(first, rest, typed.is_some(), args, server)?,
         None => false,
     };
     match (words.split_first(), typed) {
@@ -49,22 +51,42 @@ fn names_a_model(word: &str) -> bool {
         || (spelt_as_path || probably_a_path) && (path.exists() || !word.contains(' '))
 }
 
-/// Returns whether a first word names a model in ComfyUI's or Forge's folders. One such as `portrait` may as well start
-/// the prompt, so it is refused where the rest does not settle that.
-fn names_a_file(word: &str, rest: &[String], has_model: bool, args: &RenderArgs) -> Result<bool> {
+/// Returns whether a first word names a model in ComfyUI's or Forge's folders, or on the server. One such as `portrait`
+/// may as well start the prompt, so it is refused where the rest does not settle that.
+fn names_a_file(
+    word: &str,
+    rest: &[String],
+    has_model: bool,
+    args: &RenderArgs,
+    server: Option<&Client>,
+) -> Result<bool> {
     let is_plain = word.chars().all(|c| c.is_alphabetic() || c == ' ');
     if is_plain && has_model {
         return Ok(false);
     }
     let is_quoted = rest.first().is_some_and(|next| next.contains(char::is_whitespace));
-    match Store::new(&args.folders()).scan()?.model(word) {
-        Ok(Some(found)) if is_plain && found.transformer().is_none() => Ok(is_quoted),
-        Ok(Some(found)) if is_plain && rest.len() > 1 && !is_quoted => {
-            let cause = format!("{word:?} may be the model {}, or the prompt's first word", found.name);
+    let name = match (Store::new(&args.folders()).scan()?.model(word)?, server) {
+        (Some(found), _) if is_plain && found.transformer().is_none() => return Ok(is_quoted),
+        (Some(found), _) => Some(found.name.clone()),
+        // A whole prompt in quotes is not worth a question.
+        (None, Some(server)) if !(rest.is_empty() && word.contains(' ')) => {
+            server.models()?.into_iter().find(|name| stem(name).eq_ignore_ascii_case(stem(word)))
+        }
+        (None, _) => None,
+    };
+    match name {
+        Some(name) if is_plain && rest.len() > 1 && !is_quoted => {
+            let cause = format!("{word:?} may be the model {name}, or the prompt's first word");
             Err(Error::request(cause).and("Put the whole prompt in quotes"))
         }
-        found => found.map(|found| found.is_some()),
+        name => Ok(name.is_some()),
     }
+}
+
+/// Returns a model's name without its folders or its extension.
+fn stem(name: &str) -> &str {
+    let file = name.rsplit(['/', '\\']).next().unwrap_or(name);
+    file.rsplit_once('.').filter(|_| has_weights_extension(file)).map_or(file, |(stem, _)| stem)
 }
 
 /// Refuses a first word that would start the prompt but is probably meant as a model: part of a tag, or a lone word

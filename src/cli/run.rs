@@ -16,10 +16,10 @@ pub fn run(mut args: RunArgs, matches: &ArgMatches) -> Result<()> {
     let is_local = args.local && (is_typed("local") || !is_typed("host"));
     let client = (args.server.host.is_some() && !is_local).then(|| args.server.client()).transpose()?;
 
-    let replay = args.from.take().map(|image| Replay::new(&image, &mut args, matches, client.is_some())).transpose()?;
+    let replay = args.from.take().map(|image| Replay::new(&image, &mut args, matches, client.as_ref())).transpose()?;
     let matches = replay.as_ref().map_or(matches, |replay| &replay.matches);
 
-    let (model, words) = model_word::split(&args.words, args.model.as_deref(), &args.render)?;
+    let (model, words) = model_word::split(&args.words, args.model.as_deref(), &args.render, client.as_ref())?;
     let (is_picture_piped, needs_prompt) = (args.render.edit.piped() > 0, !args.render.edit.steering.has_redux());
     let reads_prompt =
         words.is_empty() && replay.is_none() && (needs_prompt || !is_picture_piped && !io::stdin().is_terminal());
@@ -28,7 +28,7 @@ pub fn run(mut args: RunArgs, matches: &ArgMatches) -> Result<()> {
     }
     let prompt = if reads_prompt { read_prompt()? } else { words.join(" ") };
     let model = match (model.or(config::get().default_model()), &client) {
-        (None, Some(client)) => client.default_model()?,
+        (None, Some(client)) => client.models()?.swap_remove(0),
         (model, _) => model.unwrap_or(config::default_model()).into(),
     };
 

@@ -22,6 +22,7 @@ pub fn render(request: Request, options: Options, output: OutputArgs, view: View
     let mut view = View::new(view, Output::new(output, &name, request.batch)?, request.batch);
     pull::download_for(&engine, &request, &missing)?;
     let job = prepare(&engine, request)?;
+    view.output.encoding.check_size(job.resolved.parameters.width, job.resolved.parameters.height)?;
     for note in job.resolved.notes.iter().map(String::as_str).chain(job.resolved.hint) {
         log::info!("{note}");
     }

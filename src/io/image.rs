@@ -61,14 +61,16 @@ impl JpegSegment {
     }
 }
 
+pub fn check_webp_size(width: u32, height: u32) -> Result<()> {
+    let cause = || format!("the image is {width}x{height}, and WebP holds at most {MAX_WEBP_SIDE} pixels on a side");
+    if width.max(height) > MAX_WEBP_SIDE { Err(Error::request(cause()).and("Use PNG")) } else { Ok(()) }
+}
+
 /// Encodes a lossless WebP. `exif` and `xmp` are left out if they are empty.
 ///
 /// The crate has a lossy encoder too, but its files are larger and far worse than those of libwebp.
 pub fn webp(width: u32, height: u32, rgb: &[u8], exif: Vec<u8>, xmp: Vec<u8>) -> Result<Vec<u8>> {
-    if width.max(height) > MAX_WEBP_SIDE {
-        let cause = format!("the image is {width}x{height}, and WebP holds at most {MAX_WEBP_SIDE} pixels on a side");
-        return Err(Error::request(cause).and("Use PNG"));
-    }
+    check_webp_size(width, height)?;
     let mut bytes = Vec::new();
     let mut encoder = image_webp::WebPEncoder::new(&mut bytes);
     encoder.set_exif_metadata(exif);

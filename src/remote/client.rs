@@ -22,7 +22,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(3600);
 const STREAM_TIMEOUT: Duration = Duration::from_secs(60);
 /// An event may hold an edit of the largest photo that a server takes, as a PNG in base64.
 const MAX_EVENT_BYTES: u64 = 512 << 20;
-const MAX_ANSWER_BYTES: u64 = 1 << 20;
+/// This holds the list of tens of thousands of models.
+const MAX_ANSWER_BYTES: u64 = 128 << 20;
 
 pub struct Client {
     agent: Agent,
@@ -54,11 +55,11 @@ impl Client {
         serde_json::from_str(&text).map_err(|_| self.stranger(route))
     }
 
-    /// Returns the name of the model that the server uses for a request that names none.
-    pub fn default_model(&self) -> Result<String> {
-        // The list starts with that model, whatever the state of the server.
-        let first = self.get("/api/models")?[0]["name"].as_str().map(str::to_owned);
-        first.ok_or_else(|| self.stranger("/api/models"))
+    /// Returns the names of the server's models. The first is that of a request which names none.
+    pub fn models(&self) -> Result<Vec<String>> {
+        let listed = self.get("/api/models")?;
+        let names = listed.as_array().into_iter().flatten().filter_map(|model| Some(model["name"].as_str()?.into()));
+        Some(Vec::from_iter(names)).filter(|names| !names.is_empty()).ok_or_else(|| self.stranger("/api/models"))
     }
 
     pub fn delete(&self, route: &str, body: &Value) -> Result<String> {

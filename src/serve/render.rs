@@ -52,6 +52,7 @@ impl Render {
         let expanded_prompt = spec.request.original_prompt.as_ref().map(|_| spec.request.prompt.clone());
         let queue = move || {
             let job = server.registry.engine.prepare(&spec.request)?.resolved;
+            spec.encoding.check_size(job.parameters.width, job.parameters.height)?;
             let warnings = job.warnings.clone();
             let (pasted_pixels, _held) = if job.holds_pictures() { (pixels, held) } else { (0, None) };
             let (sender, events) = mpsc::unbounded_channel();

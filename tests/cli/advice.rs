@@ -41,7 +41,7 @@ fn a_plan_for_a_named_card_needs_no_device() {
 
 #[test]
 fn our_own_png_is_not_called_a_broken_download() {
-    let run = Run::of(&["info"]);
+    let run = Run::quick();
     let path = run.input("out.png", small_run(1).render().bytes);
     let outcome = run.model(path).run();
     outcome.assert_error(2, &["out.png", "a picture", "fluxcore list"]);

@@ -116,3 +116,14 @@ fn every_route_of_the_server_gives_webp() {
     let request = with(small(1), json!({"output_format": "webp", "output_compression": 80}));
     assert!(from_base64(&client.post("/v1/images/generations", &request).json()["data"][0]["b64_json"]) == expected);
 }
+
+#[test]
+fn a_side_that_webp_cannot_hold_is_refused_before_the_render() {
+    let long =
+        |run: Run| run.set("--width", "16400").set("--height", "240").set("--steps", "100").set("--format", "webp");
+    long(Run::long()).set("--output", "out.webp").assert_refused(&["16400x240", "WebP", "PNG"]);
+    let batch = long(Run::of(&["batch", "-"])).set("--model", "demo").set("--out-dir", "out").switch("--check");
+    batch.stdin("a ring").assert_refused(&["line 1", "WebP"]);
+    let serving = long(server());
+    Served::start(&serving).client.generate(&json!({"prompt": "a ring"})).assert_error(422, "VALIDATION_ERROR", "WebP");
+}

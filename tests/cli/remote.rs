@@ -104,6 +104,7 @@ fn a_flag_that_the_server_cannot_honour_is_refused_by_its_name() {
     remote().env("MOLD_OFFLOAD", "1").render();
     remote().env("MOLD_QWEN3_VARIANT", "q8").assert_refused(&["--qwen3-variant", "variable"]);
 
+    assert!(remote().model("klein-4b").render().bytes == remote().render().bytes);
     let other = remote();
     let folder = other.copy_of("klein-4b");
     let other = other.model(&folder);

@@ -42,7 +42,7 @@ fn layer_of(module: &str) -> (usize, &'static str) {
 #[test]
 fn no_file_imports_from_a_layer_above_or_beside_its_own() {
     let imports = imports_in("src");
-    assert!(imports["cli/run"].contains("engine") && imports["engine"].contains("api/request"));
+    assert!(imports["cli/run_local"].contains("engine") && imports["engine"].contains("api/request"));
     let pairs = imports.iter().flat_map(|(module, others)| others.iter().map(move |other| (module, other)));
     let wrong = Vec::from_iter(pairs.filter(|(module, other)| {
         let (own, theirs) = (layer_of(module), layer_of(other));

@@ -23,6 +23,7 @@ use super::{config, model_word, picture_arg, variables};
 use crate::api::lora_tags::first_tag;
 use crate::engine::resolve::settings::check_prompt;
 use crate::engine::resolve::{ModelFiles, Source};
+use crate::remote::Client;
 use crate::store::Store;
 use crate::{Error, Kind, Options, Picture, Preprocess, Request, Result};
 
@@ -43,7 +44,8 @@ pub struct Replay {
 
 impl Replay {
     /// Reads the image at `path`, and adds its settings to `args`.
-    pub fn new(path: &Path, args: &mut RunArgs, typed: &ArgMatches, is_remote: bool) -> Result<Self> {
+    pub fn new(path: &Path, args: &mut RunArgs, typed: &ArgMatches, server: Option<&Client>) -> Result<Self> {
+        let is_remote = server.is_some();
         if picture_arg::is_stdin(path) && args.render.edit.piped() > 0 {
             return Err(Error::request("only one picture can be read from stdin. Name a file for the others"));
         }
@@ -54,8 +56,12 @@ impl Replay {
         released::check_mask(&original, typed)?;
         let Original { image, record } = &original;
 
-        let (model, prompt) =
-            model_word::split(&args.words, args.model.as_deref().filter(|_| is_typed(typed, "model")), &args.render)?;
+        let (model, prompt) = model_word::split(
+            &args.words,
+            args.model.as_deref().filter(|_| is_typed(typed, "model")),
+            &args.render,
+            server,
+        )?;
         let (has_model, has_prompt) = (model.is_some(), !prompt.is_empty());
         let folders = args.render.folders();
         let store = Store::new(&folders);
