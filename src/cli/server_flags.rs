@@ -7,6 +7,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches};
 
 use super::commands::command;
+use super::config;
 use crate::remote::text_digest;
 use crate::serve::FlagDigests;
 
@@ -47,6 +48,9 @@ pub fn of_run(matches: &ArgMatches, expands: bool) -> BTreeMap<String, String> {
         match matches.value_source(id) {
             Some(ValueSource::CommandLine) => true,
             Some(ValueSource::EnvVariable) => changes_picture && !["expand_key", "expand_timeout"].contains(&id),
+            Some(ValueSource::DefaultValue) => {
+                CHANGE_THE_PICTURE.contains(&id) && arg.get_long().and_then(|flag| config::get().flag(flag)).is_some()
+            }
             _ => false,
         }
     };

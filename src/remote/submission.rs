@@ -16,39 +16,50 @@ use crate::{Error, Picture, Request, Result};
 impl Submission {
     /// Describes a request, with the digests of the `flags` that the server must have been started with.
     pub fn new(request: &Request, encoding: Encoding, flags: BTreeMap<String, String>) -> Result<Self> {
-        let Request { controls, redux, .. } = request;
+        // Every field is named, so that a new one cannot be left out of a remote render unnoticed.
+        #[rustfmt::skip]
+        let Request {
+            model, kind, prompt, boxes, expand, original_prompt, negative_prompt, width, height, steps, sigmas, shift,
+            guidance, seed, batch, images, strength, mask, mask_marks, paste_back, outpaint, references, reference_size,
+            controls, redux, loras, partial_lora, precision, fast, step_cache, dev_padding, preferences, expected_parts,
+            // These are the server's own, and are compared with the digests of files and flags.
+            transformer: _, vae: _, text_encoder: _, tokenizer: _, t5: _, clip: _, t5_tokenizer: _, clip_tokenizer: _,
+            redux_model: _, redux_encoder: _, embedders: _, t5_variant: _, qwen3_variant: _,
+            // Only a plan has these.
+            filler_tokens: _,
+        } = request;
         if let Some((part, path)) = request.replacements().find(|(_, path)| !path.exists()) {
             return Err(Error::file(path, "no such file").and(format_args!("Check {}", part.flag())));
         }
         // A file that is here goes by its whole path, of which the server's LoRA folder may hold any ending.
         let whole = |path: &Path| std::path::absolute(path).ok().filter(|it| it.exists()).unwrap_or(path.into());
-        let loras = request.loras.iter().map(|lora| {
+        let loras = loras.iter().map(|lora| {
             json!({"path": whole(&lora.path).to_string_lossy(), "scale": (!lora.has_default_scale).then_some(lora.scale)})
         });
         let fields = [
-            ("prompt", json!(request.prompt)),
-            ("negative_prompt", json!(request.negative_prompt)),
-            ("boxes", request.boxes.iter().map(|one| json!({"bbox": one.edges, "desc": one.text})).collect()),
-            ("expand", json!(request.expand)),
-            ("model", json!(served_name(&request.model))),
-            ("kind", request.kind.as_ref().map_or(Value::Null, name)),
-            ("width", json!(request.width)),
-            ("height", json!(request.height)),
-            ("steps", json!(request.steps)),
-            ("sigmas", json!(Some(&request.sigmas).filter(|all| !all.is_empty()))),
-            ("shift", json!(request.shift)),
-            ("guidance", json!(request.guidance)),
-            ("seed", json!(request.seed)),
-            ("batch_size", json!(request.batch)),
+            ("prompt", json!(prompt)),
+            ("negative_prompt", json!(negative_prompt)),
+            ("boxes", boxes.iter().map(|one| json!({"bbox": one.edges, "desc": one.text})).collect()),
+            ("expand", json!(expand)),
+            ("model", json!(served_name(model))),
+            ("kind", kind.as_ref().map_or(Value::Null, name)),
+            ("width", json!(width)),
+            ("height", json!(height)),
+            ("steps", json!(steps)),
+            ("sigmas", json!(Some(sigmas).filter(|all| !all.is_empty()))),
+            ("shift", json!(shift)),
+            ("guidance", json!(guidance)),
+            ("seed", json!(seed)),
+            ("batch_size", json!(batch)),
             ("output_format", json!(encoding.format.name())),
             ("embed_metadata", json!(encoding.has_metadata)),
-            ("strength", json!(request.strength)),
-            ("mask_image", json!(request.mask.as_ref().map(data_url))),
-            ("mask_marks", name(&request.mask_marks)),
-            ("paste_back", json!(request.paste_back)),
-            ("outpaint", json!(request.outpaint)),
-            ("edit_images", request.references.iter().map(data_url).collect()),
-            ("reference_size", name(&request.reference_size)),
+            ("strength", json!(strength)),
+            ("mask_image", json!(mask.as_ref().map(data_url))),
+            ("mask_marks", name(mask_marks)),
+            ("paste_back", json!(paste_back)),
+            ("outpaint", json!(outpaint)),
+            ("edit_images", references.iter().map(data_url).collect()),
+            ("reference_size", name(reference_size)),
             ("control_image", controls.iter().map(|control| data_url(&control.picture)).collect()),
             ("control_model", controls.iter().filter_map(|it| it.model.as_deref().map(served_name)).collect()),
             ("control_preprocess", controls.iter().map(|control| name(&control.preprocess)).collect()),
@@ -59,19 +70,19 @@ impl Submission {
             ("redux_image", redux.iter().map(|redux| data_url(&redux.picture)).collect()),
             ("redux_scale", redux.iter().map(|redux| redux.scale).collect()),
             ("loras", loras.collect()),
-            ("partial_lora", json!(request.partial_lora)),
-            ("precision", name(&request.precision)),
-            ("fast", json!(request.fast)),
-            ("step_cache", json!(request.step_cache)),
-            ("dev_padding", name(&request.dev_padding)),
+            ("partial_lora", json!(partial_lora)),
+            ("precision", name(precision)),
+            ("fast", json!(fast)),
+            ("step_cache", json!(step_cache)),
+            ("dev_padding", name(dev_padding)),
         ];
         check_finite(request)?;
         Ok(Self {
             fields: fields.into_iter().map(|(name, value)| (name.into(), value)).collect(),
-            images: request.images.iter().map(data_url).collect(),
-            original_prompt: request.original_prompt.clone(),
-            preferences: request.preferences.clone(),
-            expected_parts: request.expected_parts.clone(),
+            images: images.iter().map(data_url).collect(),
+            original_prompt: original_prompt.clone(),
+            preferences: preferences.clone(),
+            expected_parts: expected_parts.clone(),
             files: file_digests(request)?,
             flags,
         })

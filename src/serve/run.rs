@@ -70,7 +70,7 @@ fn read(server: &Server, body: &Body) -> Result<ImageSpec, Failure> {
         json::typed(body.pairs()?)?;
     let is_shared = |flag, digest| server.flags.get(flag).is_some_and(|own| own.contains(digest));
     if let Some((flag, _)) = flags.iter().find(|&(flag, digest)| !is_shared(flag, digest)) {
-        let fix = "Leave out the flag and its variable, or render here with --local";
+        let fix = "Leave out the flag, its variable and its key in mold's config, or render here with --local";
         return Err(Failure::invalid(format_args!("the server was not started with this value of {flag}. {fix}")));
     }
     if images.len() > json::MAX_ITEMS {

@@ -152,6 +152,16 @@ fn a_prompt_that_the_config_keeps_out_of_files_stays_out() {
 }
 
 #[test]
+fn a_server_that_would_pass_over_the_configs_encoder_variant_refuses_the_run() {
+    let serving = server().set("--model", tiny::path("klein-4b"));
+    let served = Served::start(&serving);
+    let remote = |config| configured(Run::quick(), config).set("--host", served.client.address());
+    remote("qwen3_variant = 'q8'").assert_refused(&["--qwen3-variant", "config"]);
+    remote("qwen3_variant = 'q8'").switch("--no-config").render();
+    remote("qwen3_variant = 'auto'").render();
+}
+
+#[test]
 fn a_broken_config_is_refused_without_showing_its_line() {
     let run = || configured(Run::quick(), "embed_metadata = false\napi_key = \"secret\n");
     run().assert_refused(&["config.toml", "line 2", "--no-config"]);
