@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::io::file_names::weights_stem;
 use crate::{AppliedLora, ImageFormat, Parameters};
 
 /// Civitai takes a line that starts with one of these for something other than the prompt.
@@ -43,8 +44,7 @@ fn inert(prompt: &str, max_chars: usize) -> String {
 
 /// Civitai reads a quoted value as a nested list, so a name gives up what would need quotes. A tag stays a tag.
 fn plain_name(name: &str) -> String {
-    let stem = name.trim_end_matches(".safetensors").trim_end_matches(".gguf");
-    stem.replace(|c: char| c.is_control() || ",:\"<>".contains(c), "-")
+    weights_stem(name).replace(|c: char| c.is_control() || ",:\"<>".contains(c), "-")
 }
 
 /// The part of mold's `OutputMetadata` that applies to FLUX.

@@ -7,8 +7,9 @@ use super::{config, mold, variables};
 use crate::engine::resolve::is_pipeline;
 use crate::flux::models::catalogue::{DEFAULT_MODEL, Tag};
 use crate::flux::models::demo;
+use crate::io::file_names::{has_weights_extension, weights_stem};
 use crate::remote::Client;
-use crate::store::{Store, has_weights_extension};
+use crate::store::Store;
 use crate::{Error, Result};
 
 /// Returns the model that the first word or `--model` names, if either does, and the words of the prompt.
@@ -39,7 +40,8 @@ pub fn split<'a>(
 fn names_a_model(word: &str) -> bool {
     let path = Path::new(word);
     let spelt_as_path = ["/", "./", "../", "~/"].iter().any(|start| word.starts_with(start))
-        || [".gguf", ".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin"].iter().any(|end| word.ends_with(end));
+        || has_weights_extension(word)
+        || [".ckpt", ".pt", ".pth", ".bin"].iter().any(|end| word.ends_with(end));
     // `models/klein` and `owner/FLUX.2-klein-4B` are models, but `black/white` starts a prompt.
     let probably_a_path = word.split_once('/').is_some_and(|(top, _)| {
         Path::new(top).is_dir() || ["flux", "klein", "model"].iter().any(|hint| word.to_lowercase().contains(hint))
@@ -85,8 +87,7 @@ fn names_a_file(
 
 /// Returns a model's name without its folders or its extension.
 fn stem(name: &str) -> &str {
-    let file = name.rsplit(['/', '\\']).next().unwrap_or(name);
-    file.rsplit_once('.').filter(|_| has_weights_extension(file)).map_or(file, |(stem, _)| stem)
+    weights_stem(name.rsplit(['/', '\\']).next().unwrap_or(name))
 }
 
 /// Refuses a first word that would start the prompt but is probably meant as a model: part of a tag, or a lone word

@@ -7,7 +7,8 @@ use clap::Args;
 use super::config;
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::demo;
-use crate::store::{Store, has_weights_extension};
+use crate::io::file_names::has_weights_extension;
+use crate::store::Store;
 use crate::{Error, Kind, Options, Request, Result};
 
 #[derive(Args)]

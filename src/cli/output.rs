@@ -12,6 +12,7 @@ use super::args::{Format, OutputArgs};
 use super::original::Original;
 use crate::api::Encoding;
 use crate::base::files;
+use crate::io::file_names::weights_stem;
 use crate::{Error, ImageFormat, Result, json};
 
 impl From<Format> for ImageFormat {
@@ -112,7 +113,7 @@ fn print(bytes: &[u8]) -> io::Result<()> {
 }
 
 fn default_name(model: &str, format: ImageFormat) -> String {
-    let model = model.trim_end_matches(".gguf").trim_end_matches(".safetensors");
+    let model = weights_stem(model);
     let model: String = model.chars().take(48).map(|c| if c.is_alphanumeric() { c } else { '-' }).collect();
     let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     format!("fluxcore-{model}-{seconds}.{}", format.extension())

@@ -4,6 +4,7 @@ mod bus_errors;
 mod checkpoint;
 mod description;
 mod file;
+pub(crate) mod file_names;
 mod gguf;
 mod header;
 pub mod hub;

@@ -20,7 +20,7 @@ use crate::flux::models::Part;
 use crate::flux::models::catalogue::{Component, File, Model, Tag};
 use crate::io::hub::{Partial, cache};
 use crate::{Error, Options};
-pub(crate) use comfy::{Content, Found, LoraFolder, StandIns, has_weights_extension};
+pub(crate) use comfy::{Content, Found, LoraFolder, StandIns};
 pub(crate) use listing::{Capabilities, Entry};
 pub(crate) use remove::{Reason, Removal};
 pub(crate) use variants::Variants;

@@ -12,7 +12,8 @@ use crate::cli::record::{self, Record};
 use crate::engine::resolve::{ModelFiles, Source};
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::demo;
-use crate::store::{Store, has_weights_extension};
+use crate::io::file_names::has_weights_extension;
+use crate::store::Store;
 use crate::{Request, Result};
 
 /// The flags that an image decides, whether or not it records a value for them.

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
+use crate::io::file_names::is_anonymous;
 use crate::{Error, Picture, Result};
 
 const MAX_NAME_BYTES: usize = 255;
 const MAX_DEPTH: usize = 8;
 const MAX_ENTRIES: usize = 200_000;
-/// Every pipeline has files and folders whose names start so. One that lies deep in a library is likely another's.
-const COMMON_NAMES: [&str; 4] = ["diffusion_pytorch_model", "model.", "model-0", "vocab."];
-const COMMON_STEMS: [&str; 6] = ["transformer", "vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"];
+/// Every pipeline has files and folders of these names. One that lies deep in a library is likely another's.
+const COMMON_STEMS: [&str; 7] =
+    ["vocab", "transformer", "vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"];
 
 pub struct Search<'a> {
     pub image: &'a Picture,
@@ -35,7 +36,7 @@ impl Search<'_> {
             return Ok(Some(found));
         }
         let stem = name.split('.').next().unwrap_or_default();
-        let is_common = COMMON_NAMES.iter().any(|start| name.starts_with(start)) || COMMON_STEMS.contains(&stem);
+        let is_common = is_anonymous(name) || COMMON_STEMS.contains(&stem);
         let mut found = Vec::new();
         for library in &self.libraries {
             let walk = WalkDir::new(library).min_depth(1).max_depth(if is_common { 1 } else { MAX_DEPTH });

@@ -6,7 +6,8 @@ use crate::Result;
 use crate::flux::models::catalogue::Tag;
 use crate::flux::models::index::PipelineIndex;
 use crate::flux::models::{demo, package};
-use crate::store::{Store, has_weights_extension};
+use crate::io::file_names::has_weights_extension;
+use crate::store::Store;
 
 pub enum Source {
     Tag(Tag),

@@ -11,6 +11,7 @@ use crate::flux::nn::transformer::{ControlNet, Transformer};
 use crate::flux::nn::vae::VaeSpec;
 use crate::flux::nn::{Config, Pretrained};
 use crate::io::Checkpoint;
+use crate::io::file_names::is_anonymous;
 
 /// Returns the key under which a part's config names its class, and the classes that we run.
 fn classes(part: Part) -> (&'static str, &'static [&'static str]) {
@@ -33,7 +34,7 @@ impl Pretrained {
     /// the config is not that of another part.
     pub fn new(file: Checkpoint, part: Part) -> Result<Self> {
         let name = file.path().file_name().unwrap_or_default().to_string_lossy();
-        let described = ["diffusion_pytorch_model", "model.", "model-0"].iter().any(|start| name.starts_with(start));
+        let described = is_anonymous(&name);
         let config = (described && part.is_network()).then(|| Config::open(file.path().with_file_name("config.json")));
         // Nunchaku's single files carry diffusers' config in their metadata.
         let carried = file.metadata("config").and_then(|json| json.as_str()).filter(|_| file.is_nunchaku());

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::names;
 use super::scan::Scan;
-use super::walk::{Place, Walk, without_extension};
+use super::walk::{Place, Walk};
+use crate::io::file_names::weights_stem;
 use crate::{Error, Options, Result};
 
 /// No path is longer, and to find the nearest name takes time.
@@ -58,7 +59,7 @@ impl LoraFolder {
 
     fn nearest(&self, name: &str) -> Option<String> {
         let walk = Walk::of(&self.place).ok()?;
-        let stems = walk.files.iter().map(|file| without_extension(file.file_name()));
+        let stems = walk.files.iter().map(|file| weights_stem(file.file_name()));
         let (distance, nearest) = stems.map(|stem| (strsim::osa_distance(stem, name), stem)).min()?;
         (distance <= name.len() / 3).then(|| nearest.into())
     }

@@ -13,4 +13,3 @@ pub(crate) use header::{Content, Transformer};
 pub(crate) use loras::LoraFolder;
 pub(crate) use scan::Found;
 pub(crate) use stand_ins::StandIns;
-pub(crate) use walk::has_weights_extension;

@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::walk::{WeightsFile, without_extension};
+use super::walk::WeightsFile;
+use crate::io::file_names::weights_stem;
 use crate::{Error, Result};
 
 const MAX_CHOICES_SHOWN: usize = 20;
@@ -16,7 +17,7 @@ pub fn find<'a>(files: impl Iterator<Item = &'a WeightsFile> + Clone, name: &str
     // ComfyUI on Windows writes backslashes into its workflows.
     let wanted = name.replace('\\', "/");
     let has = |file: &WeightsFile, is_same: fn(&str, &str) -> bool| {
-        endings(&file.relative).any(|ending| is_same(ending, &wanted) || is_same(without_extension(ending), &wanted))
+        endings(&file.relative).any(|ending| is_same(ending, &wanted) || is_same(weights_stem(ending), &wanted))
     };
     let tests: [&dyn Fn(&WeightsFile) -> bool; 3] =
         [&|file| file.relative == wanted, &|file| has(file, |a, b| a == b), &|file| {

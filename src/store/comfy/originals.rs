@@ -1,8 +1,9 @@
 //! Tells an original encoder or VAE from others with the very same tensors, for which there is only its name to go by.
 
-use super::walk::{WeightsFile, without_extension};
+use super::walk::WeightsFile;
 use crate::flux::models::identify::Identity;
 use crate::flux::models::{EncoderNetwork, flux1, flux2};
+use crate::io::file_names::{is_anonymous, weights_stem};
 
 /// The words in the names under which the originals and their quantised copies are published. Shorter ones are
 /// those of formats and sizes, as in `fp8_e4m3fn` and `4B-Q4_K_M`.
@@ -21,15 +22,10 @@ pub enum Verdict {
     Foreign,
 }
 
-/// Returns whether it has the name that diffusers or transformers give any network.
-pub fn is_anonymous(file_name: &str) -> bool {
-    ["diffusion_pytorch_model", "model.", "model-0"].iter().any(|start| file_name.starts_with(start))
-}
-
 /// Returns a file's name without its extension, or its folder's if its own says nothing, in lower case.
 pub fn telling_name(file: &WeightsFile) -> String {
     let folder = file.relative.rsplit('/').nth(1).filter(|_| is_anonymous(file.file_name()));
-    folder.unwrap_or(without_extension(file.file_name())).to_lowercase()
+    folder.unwrap_or(weights_stem(file.file_name())).to_lowercase()
 }
 
 pub fn letters_and_digits(name: &str) -> String {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::header::{Content, Network, TextWidths, Transformer};
-use super::originals::{self, Verdict, is_anonymous, letters_and_digits, telling_name};
+use super::originals::{self, Verdict, letters_and_digits, telling_name};
 use super::scan::{Found, Scan};
 use super::walk::Place;
 use crate::base::message::{Message, message};
@@ -12,6 +12,7 @@ use crate::flux::models::catalogue::{Component, Tag};
 use crate::flux::models::identify::Identity;
 use crate::flux::models::{EncoderSpec, Part, gguf_tokenizer};
 use crate::io::Checkpoint;
+use crate::io::file_names::is_anonymous;
 use crate::store::{Store, Variants};
 use crate::tensor::DType;
 use crate::{Options, Result};

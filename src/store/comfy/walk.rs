@@ -7,6 +7,7 @@ use std::sync::Arc;
 use walkdir::{DirEntry, WalkDir};
 
 use super::recent::Recent;
+use crate::io::file_names::has_weights_extension;
 use crate::{Error, Result};
 
 /// The subfolders' names in both programs, in lower case.
@@ -143,13 +144,4 @@ fn weights_file(entry: &DirEntry, folder: &Path) -> walkdir::Result<Option<Weigh
         inode: [of.dev(), of.ino()],
         changed: [of.ctime(), of.ctime_nsec()],
     }))
-}
-
-pub fn has_weights_extension(name: &str) -> bool {
-    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
-    ["safetensors", "sft", "gguf"].iter().any(|known| extension.eq_ignore_ascii_case(known))
-}
-
-pub fn without_extension(name: &str) -> &str {
-    name.rsplit_once('.').map_or(name, |(stem, _)| stem)
 }
